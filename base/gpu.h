@@ -15,6 +15,8 @@ struct Gpu {
   int sms = 0;
   /// The most shared memory that one block may opt in to.
   int shared_bytes = 0;
+  /// The newest CUDA that its driver supports, as 1000 * major + 10 * minor; 0 for a named target.
+  int cuda = 0;
 
   /// NVRTC's name for the architecture, with its specific features where kernels use them: "sm_90a".
   [[nodiscard]] std::string target() const;

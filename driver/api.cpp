@@ -91,7 +91,7 @@ const Api& cu() {
 
 Status status() {
   const Library& loaded = library();
-  return {loaded.version != 0 ? version_text(loaded.version) : "", loaded.fault};
+  return {loaded.version != 0 ? version_text(loaded.version) : "", loaded.fault, loaded.version};
 }
 
 std::string explain(CUresult result) { return explain(cu(), result); }

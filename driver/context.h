@@ -15,6 +15,8 @@ struct Status {
   std::string version;
   /// Why no GPU can be used, with the fix; empty if the driver started.
   std::string fault;
+  /// `version` as 1000 * major + 10 * minor; 0 where there is no driver.
+  int cuda = 0;
 };
 
 /// Never throws.

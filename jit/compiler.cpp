@@ -141,7 +141,7 @@ std::string Compiler::key(const Source& source, const Options& options) const {
 }
 
 Compiled Compiler::compile(const Source& source, const Options& options) const {
-  Compiled compiled = run_nvrtc(invocation_for(source, options, templates_->by_name));
+  Compiled compiled = run_nvrtc(invocation_for(source, options, templates_->by_name), options.cuda);
   if (compiled.cubin.empty()) {
     std::string_view log = compiled.log;
     log = log.substr(0, std::min(log.find('\n', kMaxLogInError), log.find_last_not_of('\n') + 1));

@@ -18,6 +18,8 @@ struct Options {
   std::string target;
   /// Defines HOTFORGE_WATCHDOG, under which a barrier that never completes traps.
   bool watchdog = false;
+  /// From Gpu::cuda. It chooses among the NVRTCs installed, and is no part of a key.
+  int cuda = 0;
 };
 
 struct Compiled {

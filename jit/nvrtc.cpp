@@ -134,7 +134,7 @@ class Nvrtc {
 
 NvrtcInfo nvrtc_info() { return Nvrtc::get().info; }
 
-Compiled run_nvrtc(const Invocation& invocation) {
+Compiled run_nvrtc(const Invocation& invocation, int /*cuda*/) {
   const Nvrtc& nvrtc = Nvrtc::get();
   nvrtcProgram program = nullptr;
   nvrtc.check(nvrtc.create(&program, invocation.text, invocation.file_name.c_str(),

@@ -18,6 +18,6 @@ struct Invocation {
 };
 
 /// Fills all but the report. If NVRTC rejects the program, the cubin is empty and the log says why.
-Compiled run_nvrtc(const Invocation& invocation);
+Compiled run_nvrtc(const Invocation& invocation, int cuda);
 
 }  // namespace hotforge::jit

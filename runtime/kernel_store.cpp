@@ -18,7 +18,9 @@ const jit::Compiler& KernelStore::compiler() {
   return *compiler_;
 }
 
-jit::Options KernelStore::options_for(const Gpu& gpu) const { return {gpu.target(), options_.watchdog}; }
+jit::Options KernelStore::options_for(const Gpu& gpu) const {
+  return {gpu.target(), options_.watchdog, gpu.cuda};
+}
 
 std::string KernelStore::key(const jit::Source& source, const Gpu& gpu) {
   return compiler().key(source, options_for(gpu));
