@@ -16,6 +16,7 @@ demo: all
 	@scripts/demo.sh build/hotforge
 
 test: configure
+	@scripts/pip.sh tests <tests/python/requirements.txt
 	cmake --build --preset default -j $(JOBS)
 	ctest --preset default -j $(JOBS)
 

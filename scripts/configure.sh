@@ -14,13 +14,7 @@ if [[ ! -e $toolkit/include/cuda.h || ! -e $toolkit/lib64/libnvrtc.so ]]; then
   toolkit=
   requirements+=$'\nnvidia-cuda-nvrtc==13.0.88\nnvidia-cuda-runtime==13.0.96'
 fi
-
-if [[ $requirements != "$(cat .deps/installed.txt 2>/dev/null)" ]]; then
-  echo "Installing Python packages into .deps/" >&2
-  python3 -m venv .deps
-  .deps/bin/python -m pip install --quiet --disable-pip-version-check -r <(echo "$requirements")
-  echo "$requirements" >.deps/installed.txt
-fi
+scripts/pip.sh installed <<<"$requirements"
 
 packages=$(.deps/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 options=(-DPython_EXECUTABLE="$PWD/.deps/bin/python" -Dnanobind_DIR="$packages/nanobind/cmake")

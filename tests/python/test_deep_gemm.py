@@ -4,8 +4,7 @@ import inspect
 import math
 
 import pytest
-
-torch = pytest.importorskip("torch")
+import torch
 
 import hotforge
 from hotforge import InvalidArgumentError

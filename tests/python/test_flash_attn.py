@@ -5,9 +5,7 @@ import itertools
 import math
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
+import torch
 from plain import attend
 
 from hotforge import InvalidArgumentError

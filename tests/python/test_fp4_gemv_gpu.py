@@ -5,11 +5,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import hotforge
 
-torch = pytest.importorskip("torch")
-pytest.importorskip("safetensors")
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 

@@ -5,10 +5,10 @@ import threading
 import time
 
 import pytest
+import torch
 
 import hotforge
 
-torch = pytest.importorskip("torch")
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 

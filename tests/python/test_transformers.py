@@ -4,9 +4,8 @@ import copy
 import os
 
 import pytest
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+import torch
+import transformers
 
 from hotforge import InvalidArgumentError
 from hotforge.compat.transformers import register
