@@ -7,11 +7,14 @@
 #include <string>
 
 #include "base/text.h"
+#include "hotforge/error.h"
 
 namespace hotforge::log {
 namespace {
 
-void print(const std::string& message) { std::fputs(("hotforge: " + message + "\n").c_str(), stderr); }
+void print(const std::string& message) {
+  std::fputs(("hotforge: " + detail::printable(message) + "\n").c_str(), stderr);
+}
 
 Level read_level() {
   const char* value = std::getenv("HOTFORGE_LOG");

@@ -20,4 +20,7 @@ inline bool is_identifier(std::string_view text) {
          text.find_first_not_of(kAllowed) == std::string_view::npos;
 }
 
+/// Returns the path, or refuses one that starts with ~, naming it as `name`.
+std::string checked_path(std::string_view name, const std::string& path);
+
 }  // namespace hotforge

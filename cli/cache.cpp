@@ -48,7 +48,7 @@ int report_change(const Request& request, const std::string& file, std::string_v
   Json object = counts_json(file, counts);
   object["bytes"] = bytes;
   request.json ? print_json(object)
-               : fmt::print("{} {}; {} is {}\n", verb, counts_text(counts), file, size_text(bytes));
+               : print_out("{} {}; {} is {}\n", verb, counts_text(counts), file, size_text(bytes));
   return 0;
 }
 
@@ -81,9 +81,9 @@ Json listing_json(const std::string& file, const CacheListing& listing) {
 }
 
 void print_listing(const std::string& file, const CacheListing& listing) {
-  fmt::print("{}: {}, {}\n", file,
-             counts_text({std::ssize(listing.kernels), std::ssize(listing.tunings), listing.trials}),
-             size_text(listing.bytes));
+  print_out("{}: {}, {}\n", file,
+            counts_text({std::ssize(listing.kernels), std::ssize(listing.tunings), listing.trials}),
+            size_text(listing.bytes));
   std::map<std::string, std::vector<Row>> kinds;
   for (const CacheListing::Tuning& row : listing.tunings) {
     std::vector<Row>& rows = kinds[fmt::format("{} {}, on the {}", row.op, row.variant, row.gpu)];
@@ -91,14 +91,14 @@ void print_listing(const std::string& file, const CacheListing& listing) {
     rows.push_back({row.sizes, fmt::format("{:.2f}", row.time_us), gain_text(row.default_us, row.time_us),
                     row.stale ? "stale" : "current", row.config});
   }
-  for (const auto& [kind, rows] : kinds) fmt::print("\n{}\n{}", kind, table(rows, "  "));
+  for (const auto& [kind, rows] : kinds) print_out("\n{}\n{}", kind, table(rows, "  "));
 
   std::vector<Row> rows{{"key", "name", "target", "NVRTC", "size", "PTX", "state"}};
   for (const CacheListing::Kernel& row : listing.kernels) {
     rows.push_back({row.key, row.name, row.architecture, row.nvrtc, size_text(row.bytes),
                     row.has_ptx ? "yes" : "no", row.stale ? "stale" : "current"});
   }
-  if (rows.size() > 1) fmt::print("\nkernels\n{}", table(rows, "  "));
+  if (rows.size() > 1) print_out("\nkernels\n{}", table(rows, "  "));
 }
 
 }  // namespace
@@ -107,7 +107,7 @@ int cache_list(const Request& request) {
   const std::vector<std::string> files = files_of(request);
   if (files.empty() && !request.json) {
     const std::string& file = request.runtime.cache;
-    fmt::print("{}\n", file.empty() ? "no cache is set" : file + ": not made yet");
+    print_out("{}\n", file.empty() ? "no cache is set" : file + ": not made yet");
   }
   Json list = Json::array();
   for (const std::string& file : files) {
@@ -129,8 +129,8 @@ int cache_verify(const Request& request) {
     ok = ok && verdict.faults.empty();
     list.emplace_back(counts_json(file, verdict.checked))["faults"] = verdict.faults;
     if (request.json) continue;
-    if (verdict.faults.empty()) fmt::print("{}: sound; {}\n", file, counts_text(verdict.checked));
-    for (const std::string& fault : verdict.faults) fmt::print("{}\n", fault);
+    if (verdict.faults.empty()) print_out("{}: sound; {}\n", file, counts_text(verdict.checked));
+    for (const std::string& fault : verdict.faults) print_out("{}\n", fault);
   }
   if (request.json) print_json({{"ok", ok}, {"files", list}});
   return ok ? 0 : kFailure;
@@ -159,10 +159,11 @@ int cache_covers(const Request& request) {
                 {"files", files},
                 {"misses", misses}});
   } else {
-    fmt::print("{}{}: {} of {} for {} found in {}\n", covered ? "" : table(rows),
-               covered ? "covered" : "not covered", found.kernels - std::ssize(found.misses),
-               counted(found.kernels, "kernel"), counted(found.buckets, "bucket"),
-               files.empty() ? "no cache" : fmt::format("{}", fmt::join(files, ", ")));
+    print_out("{}{}: {} of {} for {} {} {}\n", covered ? "" : table(rows),
+              covered ? "covered" : "not covered", covered ? found.kernels : std::ssize(found.misses),
+              counted(found.kernels, "kernel"), counted(found.buckets, "bucket"),
+              covered ? "found in" : "missing from",
+              files.empty() ? "no cache" : fmt::format("{}", fmt::join(files, ", ")));
   }
   return covered ? 0 : kFailure;
 }

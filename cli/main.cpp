@@ -4,8 +4,10 @@
 #include <CLI/CLI.hpp>
 #include <cstring>
 #include <regex>
+#include <sstream>
 
 #include "commands.h"
+#include "output.h"
 
 namespace hotforge::cli {
 namespace {
@@ -64,10 +66,13 @@ class Parser {
     try {
       app_.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
-      return app_.exit(error) == 0 ? 0 : kBadInput;
+      std::ostringstream text;
+      const bool asked_for_help = app_.exit(error, text, text) == 0;
+      print_to(asked_for_help ? stdout : stderr, "{}", text.str());
+      return asked_for_help ? 0 : kBadInput;
     }
     if (command_ == nullptr) {
-      fmt::print(stderr, "{}", app_.help());
+      print_to(stderr, "{}", app_.help());
       return kBadInput;
     }
     if (!shipped_.empty()) request_.runtime.shipped = shipped_;
@@ -245,7 +250,7 @@ int main(int argc, char** argv) {
       throw std::runtime_error(fmt::format("cannot write the output: {}", std::strerror(errno)));
     return status;
   } catch (const std::exception& error) {
-    fmt::print(stderr, "hotforge: error: {}\n", error.what());
+    cli::print_to(stderr, "hotforge: error: {}\n", error.what());
     const auto* own = dynamic_cast<const Error*>(&error);
     return own != nullptr && own->kind() == ErrorKind::invalid_argument ? cli::kBadInput : cli::kFailure;
   }

@@ -10,7 +10,7 @@
 namespace hotforge::cli {
 
 void print_json(const Json& object) {
-  fmt::print("{}\n", object.dump(2, ' ', false, Json::error_handler_t::replace));
+  print_out("{}\n", object.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
 bool is_quiet() {
@@ -19,13 +19,16 @@ bool is_quiet() {
 }
 
 void warn(std::string_view message) {
-  if (!is_quiet()) fmt::print(stderr, "hotforge: warning: {}\n", message);
+  if (!is_quiet()) print_to(stderr, "hotforge: warning: {}\n", message);
 }
 
-std::string table(const std::vector<Row>& rows, std::string_view indent) {
+std::string table(std::vector<Row> rows, std::string_view indent) {
   std::vector<std::size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  for (Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      row[i] = detail::printable(row[i]);
+      widths[i] = std::max(widths[i], row[i].size());
+    }
   }
   std::string text;
   for (const Row& row : rows) {

@@ -1,6 +1,8 @@
 // Tables, amounts and JSON, as the commands print them.
 #pragma once
 
+#include <fmt/core.h>
+
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -13,13 +15,23 @@ namespace hotforge::cli {
 using Json = nlohmann::ordered_json;
 using Row = std::vector<std::string>;
 
+/// All text leaves through these, which escape what a terminal would obey.
+template <class... T>
+void print_to(std::FILE* stream, fmt::format_string<T...> format, T&&... values) {
+  fmt::print(stream, "{}", detail::printable(fmt::format(format, std::forward<T>(values)...)));
+}
+template <class... T>
+void print_out(fmt::format_string<T...> format, T&&... values) {
+  print_to(stdout, format, std::forward<T>(values)...);
+}
+
 void print_json(const Json& object);
 /// To standard error, unless HOTFORGE_LOG is off.
 void warn(std::string_view message);
 bool is_quiet();
 
 /// Columns as wide as their widest cell. The first row is the heading.
-std::string table(const std::vector<Row>& rows, std::string_view indent = "");
+std::string table(std::vector<Row> rows, std::string_view indent = "");
 
 /// "1 kernel", "2 kernels"
 std::string counted(std::int64_t count, std::string_view noun);

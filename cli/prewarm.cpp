@@ -55,8 +55,8 @@ class Display {
     if (is_quiet()) return;
     if (const Search* search = progress.finished) {
       clear();
-      fmt::print(stderr, "{}tuned {}/{}, {}\n{}", prefix_, progress.done, progress.total, outcome(*search),
-                 trials_table(search->trials, search->config));
+      print_to(stderr, "{}tuned {}/{}, {}\n{}", prefix_, progress.done, progress.total, outcome(*search),
+               trials_table(search->trials, search->config));
       return;
     }
     const bool ends_work = progress.stage == Stage::compiling && progress.done == progress.total;
@@ -64,11 +64,12 @@ class Display {
       winsize window{};
       ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
       // The cursor returns to the start, so that a warning overwrites the line.
-      fmt::print(stderr, "\033[K{}\r", line(progress).substr(0, window.ws_col > 0 ? window.ws_col - 1 : 79));
+      fmt::print(stderr, "\033[K{}\r",
+                 detail::printable(line(progress)).substr(0, window.ws_col > 0 ? window.ws_col - 1 : 79));
     } else if (Clock::now() - logged_ >= kLogInterval || (ends_work && line(progress) != last_)) {
       last_ = line(progress);
       logged_ = Clock::now();
-      fmt::print(stderr, "{}\n", last_);
+      print_to(stderr, "{}\n", last_);
     }
   }
 
@@ -125,11 +126,11 @@ void print_report(const PrewarmReport& report, const Request& request, double se
                     gain_text(search.default_us, search.time_us), search.config});
   }
   const Shard& shard = request.prewarm.shard;
-  fmt::print("{}{}, {}{}: {} compiled, {} already cached, {} tuned, in {:.1f} s\ncache: {}\n",
-             rows.size() > 1 ? table(rows) : "", report.gpu, counted(report.buckets, "bucket"),
-             shard.count > 1 ? fmt::format(", shard {}/{}", shard.index, shard.count) : "",
-             counted(report.compiled, "kernel"), report.cached, counted(report.tuned, "case"), seconds,
-             request.runtime.cache);
+  print_out("{}{}, {}{}: {} compiled, {} already cached, {} tuned, in {:.1f} s\ncache: {}\n",
+            rows.size() > 1 ? table(rows) : "", report.gpu, counted(report.buckets, "bucket"),
+            shard.count > 1 ? fmt::format(", shard {}/{}", shard.index, shard.count) : "",
+            counted(report.compiled, "kernel"), report.cached, counted(report.tuned, "case"), seconds,
+            request.runtime.cache);
 }
 
 }  // namespace
@@ -172,6 +173,12 @@ int run_prewarm(const Request& request) {
       warn(fmt::format("case {}: {} failed or gave a wrong answer; see `hotforge inspect --emit trials`",
                        search.id, counted(bad, "candidate")));
     }
+  }
+  if (const Shard& shard = request.prewarm.shard; shard.count > 1) {
+    print_to(request.json ? stderr : stdout,
+             "this was shard {}/{}: the kernels and cases of {} are left to other processes; --shard 0/1 "
+             "does them all\n",
+             shard.index, shard.count, counted(shard.count - 1, "more shard"));
   }
   return status;
 }

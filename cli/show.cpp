@@ -106,12 +106,12 @@ int show_info(const Request& request) {
   for (const std::string& file : request.runtime.shipped)
     object["shipped"].push_back(describe_cache("shipped", file, rows));
   for (const std::string& line : info.missing) rows.push_back({"missing", line});
-  request.json ? print_json(object) : fmt::print("{}", table(rows));
+  request.json ? print_json(object) : print_out("{}", table(rows));
   return 0;
 }
 
 int show_workload(const Request& request) {
-  fmt::print("{}", request.workload().text());
+  print_out("{}", request.workload().text());
   return 0;
 }
 
@@ -120,8 +120,8 @@ int run_bench(const Request& request) {
   std::size_t done = 0;
   const std::vector<Measurement> results = bench(workload, request.deployment, [&](const Measurement& item) {
     if (is_quiet()) return;
-    fmt::print(stderr, "{}/{}, {}: {}\n", ++done, workload.size(), item.id,
-               item.ok ? fmt::format("{:.2f} us", item.time_us) : item.detail);
+    print_to(stderr, "{}/{}, {}: {}\n", ++done, workload.size(), item.id,
+             item.ok ? fmt::format("{:.2f} us", item.time_us) : item.detail);
   });
 
   Json cases = Json::array();
@@ -136,7 +136,7 @@ int run_bench(const Request& request) {
                     std::string(to_string(item.origin)), item.config});
   }
   const bool ok = std::all_of(results.begin(), results.end(), std::mem_fn(&Measurement::ok));
-  request.json ? print_json({{"ok", ok}, {"cases", cases}}) : fmt::print("{}", table(rows));
+  request.json ? print_json({{"ok", ok}, {"cases", cases}}) : print_out("{}", table(rows));
   return ok ? 0 : kFailure;
 }
 
@@ -151,14 +151,14 @@ int run_inspect(const Request& request) {
   // The headings are comments in CUDA C++, PTX and SASS alike, so that one case's output is a valid file.
   std::map<std::string, std::string> first_ids;
   for (const Inspection& item : items) {
-    fmt::print("// case {}: {} ({})\n", item.id, item.config, to_string(item.origin));
+    print_out("// case {}: {} ({})\n", item.id, item.config, to_string(item.origin));
     const auto [first, fresh] = first_ids.emplace(item.key, item.id);
     if (request.emit == Emit::trials) {
-      fmt::print("{}", trials_table(item.trials, item.origin == Origin::heuristic ? "" : item.config));
+      print_out("{}", trials_table(item.trials, item.origin == Origin::heuristic ? "" : item.config));
     } else if (!fresh) {
-      fmt::print("// The same kernel as case {}.\n", first->second);
+      print_out("// The same kernel as case {}.\n", first->second);
     } else {
-      fmt::print("{}\n", request.emit == Emit::resources ? resources_table(item.resources) : item.text);
+      print_out("{}\n", request.emit == Emit::resources ? resources_table(item.resources) : item.text);
     }
   }
   return 0;

@@ -132,7 +132,7 @@ class Nvrtc {
 
 }  // namespace
 
-NvrtcInfo nvrtc_info() { return Nvrtc::get().info; }
+NvrtcInfo nvrtc_info(int /*cuda*/, std::string_view /*target*/) { return Nvrtc::get().info; }
 
 Compiled run_nvrtc(const Invocation& invocation, int /*cuda*/) {
   const Nvrtc& nvrtc = Nvrtc::get();

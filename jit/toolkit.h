@@ -12,8 +12,9 @@ struct NvrtcInfo {
   std::string version;
 };
 
-/// Loads NVRTC. Throws ErrorKind::unavailable, saying where it looked and what to install.
-NvrtcInfo nvrtc_info();
+/// Loads the NVRTC that compiles for this Gpu::cuda and Gpu::target(), or for any. Throws
+/// ErrorKind::unavailable, saying where it looked and what to install.
+NvrtcInfo nvrtc_info(int cuda = 0, std::string_view target = {});
 
 /// Adds a folder to the search for NVRTC, such as that of the running Python's wheel. Loads nothing.
 void hint_nvrtc_folder(const std::string& folder);

@@ -17,6 +17,8 @@ std::string variable(const char* name) {
   return value != nullptr ? value : "";
 }
 
+std::string read_path(const char* name) { return checked_path(name, variable(name)); }
+
 Mode read_mode() {
   const std::string value = variable("HOTFORGE_MODE");
   const std::string word = lower_case(value);
@@ -32,23 +34,32 @@ bool read_switch(const char* name) {
   return value == "1";
 }
 
+RuntimeOptions checked(const RuntimeOptions& options) {
+  checked_path("cache", options.cache);
+  checked_path("templates", options.templates);
+  checked_path("record", options.record);
+  for (const std::string& file : options.shipped) checked_path("shipped", file);
+  return options;
+}
+
 }  // namespace
 
 RuntimeOptions RuntimeOptions::from_environment() {
   RuntimeOptions options{.mode = read_mode(),
-                         .cache = variable("HOTFORGE_CACHE"),
-                         .templates = variable("HOTFORGE_TEMPLATES"),
+                         .cache = read_path("HOTFORGE_CACHE"),
+                         .templates = read_path("HOTFORGE_TEMPLATES"),
                          .watchdog = read_switch("HOTFORGE_WATCHDOG"),
-                         .record = variable("HOTFORGE_RECORD")};
+                         .record = read_path("HOTFORGE_RECORD")};
   if (options.cache.empty()) options.cache = cache::default_path();
   std::istringstream shipped(variable("HOTFORGE_SHIPPED"));
   for (std::string file; std::getline(shipped, file, ':');) {
-    if (!file.empty()) options.shipped.push_back(file);
+    if (!file.empty()) options.shipped.push_back(checked_path("HOTFORGE_SHIPPED", file));
   }
   return options;
 }
 
-Runtime::Runtime(const RuntimeOptions& options) : engine_(std::make_shared<detail::Engine>(options)) {
+Runtime::Runtime(const RuntimeOptions& options)
+    : engine_(std::make_shared<detail::Engine>(checked(options))) {
   if (!options.record.empty()) engine_->observe(workload::recorder(options.record));
 }
 

@@ -5,7 +5,7 @@ program=$(realpath "$1")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
-unset HOTFORGE_MODE HOTFORGE_SHIPPED RANK SLURM_PROCID
+unset HOTFORGE_MODE HOTFORGE_SHIPPED TORCHELASTIC_RUN_ID SLURM_PROCID
 export HOTFORGE_CACHE=$folder/kernels.db
 
 step() { printf '\n== %s\n' "$1"; }

@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #define HOTFORGE_API __attribute__((visibility("default")))
 
@@ -18,14 +19,20 @@ enum class ErrorKind {
   cache,             ///< An explicit cache command failed.
 };
 
-/// The message names the argument, its value and the fix.
+/// The message names the argument, its value and the fix. It is safe to print on a terminal.
 class HOTFORGE_API Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(ErrorKind kind, const std::string& message);
   [[nodiscard]] ErrorKind kind() const noexcept { return kind_; }
 
  private:
   ErrorKind kind_;
 };
+
+namespace detail {
+/// Writes control and invisible characters as JSON does, and bytes that are not UTF-8 as \xff. Tabs and
+/// newlines stay.
+HOTFORGE_API std::string printable(std::string_view text);
+}  // namespace detail
 
 }  // namespace hotforge

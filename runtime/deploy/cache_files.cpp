@@ -1,5 +1,6 @@
 #include "hotforge/cache_files.h"
 
+#include "base/text.h"
 #include "cache/maintenance.h"
 #include "runtime/deploy/site.h"
 
@@ -30,7 +31,7 @@ void keep_only(const Workload& workload, const Deployment& deployment, cache::Ex
 }  // namespace
 
 CacheListing list_cache(const std::string& file) {
-  const cache::Listing rows = cache::list(file);
+  const cache::Listing rows = cache::list(checked_path("file", file));
   CacheListing listing{.bytes = rows.file_bytes, .trials = rows.trials};
   for (const cache::Tuning& row : rows.tunings) {
     listing.tunings.push_back({row.key.op, row.key.variant, row.key.bucket, row.key.gpu.model, row.config,
@@ -44,20 +45,23 @@ CacheListing list_cache(const std::string& file) {
 }
 
 CacheVerdict verify_cache(const std::string& file) {
-  cache::Verification verification = cache::verify(file);
+  cache::Verification verification = cache::verify(checked_path("file", file));
   return {public_counts(verification.checked), std::move(verification.faults)};
 }
 
 CacheCounts prune_cache(const std::string& file, const PruneOptions& options) {
+  checked_path("file", file);
   return public_counts(cache::prune(
       file, {options.stale ? std::optional(current_digest()) : std::nullopt, options.max_bytes}));
 }
 
 CacheCounts merge_caches(const std::string& into, const std::vector<std::string>& sources) {
-  return public_counts(cache::merge(into, sources));
+  for (const std::string& source : sources) checked_path("a file to merge", source);
+  return public_counts(cache::merge(checked_path("into", into), sources));
 }
 
 CacheCounts export_cache(const std::string& out, const ExportOptions& options, const Deployment& deployment) {
+  checked_path("the file to write", out);
   cache::ExportOptions chosen{.ptx = options.ptx};
   if (options.workload) keep_only(*options.workload, deployment, chosen);
   return public_counts(

@@ -96,7 +96,8 @@ SystemInfo system_info() {
     info.gpus.push_back({gpu.model, gpu.target(), gpu.sms});
   }
   try {
-    const jit::NvrtcInfo nvrtc = jit::nvrtc_info();
+    const jit::NvrtcInfo nvrtc =
+        jit::nvrtc_info(status.cuda, info.gpus.empty() ? "" : info.gpus.front().architecture);
     info.nvrtc = nvrtc.version;
     info.nvrtc_path = nvrtc.path;
   } catch (const Error& error) {
@@ -147,6 +148,7 @@ std::vector<Measurement> bench(const Workload& workload, const Deployment& deplo
          driver::status().fault);
   }
   Site site(deployment);
+  site.offer(deploy::local_gpu(deployment.device));
   if (!site.device)
     fail(ErrorKind::unavailable, "the target, {}, is not here; drop it to run on this machine's GPU",
          site.gpu.model);

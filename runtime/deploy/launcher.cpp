@@ -1,6 +1,9 @@
 // What torchrun and Slurm tell a process of its place.
+#include <unistd.h>
+
 #include <charconv>
 #include <cstdlib>
+#include <filesystem>
 
 #include "runtime/deploy/site.h"
 
@@ -29,14 +32,26 @@ Shard read_shard(const char* index, const char* count) {
   return shard;
 }
 
-// sbatch sets the task variables for its script too, which runs once and is no step of the job.
-bool under_srun() { return is_set("SLURM_PROCID") && (is_set("SLURM_STEP_ID") || !is_set("SLURM_JOB_ID")); }
+// RANK and WORLD_SIZE alone say nothing: people export them, and so do clusters.
+bool under_torchrun() { return is_set("TORCHELASTIC_RUN_ID"); }
+
+bool under_srun() {
+  // sbatch sets the task variables for its script too, which runs once and is no step of the job.
+  if (!is_set("SLURM_PROCID") || !is_set("SLURM_STEP_ID")) return false;
+  if (!is_set("SLURM_PTY_PORT")) return true;
+  // What is typed at the shell of `srun --pty` runs once too. An srun typed there passes the variable on, but
+  // its tasks read a pipe where the shell reads a terminal.
+  if (!is_set("SLURM_TASK_PID")) return false;
+  const int task = number("SLURM_TASK_PID");
+  std::error_code ignored;
+  return task == getpid() || std::filesystem::is_fifo(fmt::format("/proc/{}/fd/0", task), ignored);
+}
 
 }  // namespace
 
 // torchrun comes first, since srun often starts one torchrun on each node.
 Shard Shard::from_environment() {
-  if (is_set("RANK") && is_set("WORLD_SIZE")) return read_shard("RANK", "WORLD_SIZE");
+  if (under_torchrun()) return read_shard("RANK", "WORLD_SIZE");
   if (!under_srun()) return {};
   for (const char* count : {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}) {
     if (is_set(count)) return read_shard("SLURM_PROCID", count);
@@ -45,7 +60,7 @@ Shard Shard::from_environment() {
 }
 
 int deploy::local_rank() {
-  if (is_set("LOCAL_RANK")) return number("LOCAL_RANK");
+  if (under_torchrun() && is_set("LOCAL_RANK")) return number("LOCAL_RANK");
   return under_srun() && is_set("SLURM_LOCALID") ? number("SLURM_LOCALID") : 0;
 }
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/parallel.h"
+#include "base/text.h"
 #include "cache/maintenance.h"
 #include "runtime/deploy/worker.h"
 
@@ -20,6 +21,7 @@ using Stage = PrewarmProgress::Stage;
 constexpr double kMaxSeconds = 1e8;
 
 void check(const PrewarmOptions& options) {
+  checked_path("program", options.program);
   const auto [index, count] = options.shard;
   if (index < 0 || index >= count)
     refuse("the shard is {}/{}; use an index from 0 to one less than the count", index, count);
@@ -65,6 +67,7 @@ class Prewarm {
  public:
   Prewarm(const Workload& workload, const Deployment& deployment, const PrewarmOptions& options)
       : options_(options), site_(deployment), buckets_(buckets_of(workload)) {
+    if (options.tune && !site_.device) site_.offer(ask_for_local_gpu(deployment.device, options));
     if (options.budget_seconds > 0) {
       deadline_ = stage_start_ + std::chrono::duration_cast<Clock::duration>(Seconds(options.budget_seconds));
     }

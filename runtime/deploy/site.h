@@ -17,16 +17,27 @@ int local_rank();
 
 Runtime& runtime_of(const Deployment& deployment);
 
+struct LocalGpu {
+  int device = 0;
+  Gpu gpu;
+};
+
+/// The GPU that a Deployment::device means, if this machine has any. Starts the driver.
+std::optional<LocalGpu> local_gpu(int device);
+
 struct Site {
-  /// Throws ErrorKind::unavailable if there is neither a target nor a GPU.
+  /// With a target, leaves the driver alone. Throws ErrorKind::unavailable if there is neither one nor a GPU.
   explicit Site(const Deployment& deployment);
+
+  /// Works on this GPU, if it is the target.
+  void offer(const std::optional<LocalGpu>& here);
 
   /// On the deployment's files, but free to compile, and with nothing in memory that the files lack.
   Runtime runtime;
   detail::Engine& engine;
   Config pins;
   Gpu gpu;
-  /// Set if that GPU is here.
+  /// Set if that GPU is known to be here.
   std::optional<int> device;
 };
 

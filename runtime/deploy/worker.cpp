@@ -1,5 +1,6 @@
 // Both ends of the conversation, in lines of JSON. The parent sends the settings, then one case at a time.
 // The child answers each with its steps, and then a result or an error. Trials go through the cache file.
+// In place of the settings, the parent may ask which GPU is here.
 #include "runtime/deploy/worker.h"
 
 #include <dlfcn.h>
@@ -31,7 +32,8 @@ constexpr Seconds kGrace{2};
 /// Workers that one case may lose with no candidate to blame.
 constexpr int kUnexplainedLosses = 2;
 
-std::string find_program() {
+std::string find_program(const PrewarmOptions& options) {
+  if (!options.program.empty()) return options.program;
   Dl_info info{};
   link_map* object = nullptr;
   dladdr1(&kLongestStep, &info, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
@@ -57,14 +59,15 @@ std::string path(const Json& bytes) {
 
 Json settings_of(Site& site) {
   const cache::Files& files = site.engine.cache().files();
-  Json settings{{"cache", bytes(files.writable)},
-                {"shipped", Json::array()},
-                {"templates", bytes(site.engine.options().templates)},
-                {"watchdog", site.engine.options().watchdog},
-                {"digest", site.engine.kernels().compiler().digest()},
-                {"nvrtc", bytes(fs::path(jit::nvrtc_info().path).parent_path())},
-                {"device", *site.device},
-                {"pins", site.pins.text()}};
+  Json settings{
+      {"cache", bytes(files.writable)},
+      {"shipped", Json::array()},
+      {"templates", bytes(site.engine.options().templates)},
+      {"watchdog", site.engine.options().watchdog},
+      {"digest", site.engine.kernels().compiler().digest()},
+      {"nvrtc", bytes(fs::path(jit::nvrtc_info(site.gpu.cuda, site.gpu.target()).path).parent_path())},
+      {"device", *site.device},
+      {"pins", site.pins.text()}};
   for (const std::string& file : files.shipped) settings["shipped"].push_back(bytes(file));
   return settings;
 }
@@ -91,11 +94,18 @@ Search::Status status_of(tuner::SearchResult::Status status) {
   }
 }
 
-std::optional<Json> next_request(Channel& parent) {
-  while (!parent.closed()) {
-    if (const auto line = parent.receive(std::chrono::hours(1))) return Json::parse(*line);
+std::optional<Json> next_message(Channel& other) {
+  while (!other.closed()) {
+    if (const auto line = other.receive(std::chrono::hours(1))) return Json::parse(*line);
   }
   return std::nullopt;
+}
+
+Json local_gpu_reply(int device) {
+  const std::optional<LocalGpu> here = local_gpu(device);
+  if (!here) return Json::object();
+  return {
+      {"device", here->device}, {"model", here->gpu.model}, {"sms", here->gpu.sms}, {"cuda", here->gpu.cuda}};
 }
 
 void serve(Channel& parent, const Json& settings) {
@@ -119,7 +129,7 @@ void serve(Channel& parent, const Json& settings) {
     message["compiles"] = compiles - std::exchange(reported, compiles);
     parent.send(case_text(message));
   };
-  while (const std::optional<Json> request = next_request(parent)) {
+  while (const std::optional<Json> request = next_message(parent)) {
     const tuner::SearchOptions search{
         .progress = [&](const tuner::Progress& progress) { reply(step_of(progress)); },
         // The steady clock is the same in every process.
@@ -135,6 +145,24 @@ void serve(Channel& parent, const Json& settings) {
 }
 
 }  // namespace
+
+std::optional<LocalGpu> ask_for_local_gpu(int device, const PrewarmOptions& options) {
+  std::string program;
+  try {
+    program = find_program(options);
+  } catch (const Error& error) {
+    log::warn_once(fmt::format("nothing is tuned: {}", error.what()));
+    return std::nullopt;
+  }
+  Child child(program, "worker");
+  child.channel().send(case_text({{"local_gpu", device}}));
+  const std::optional<Json> reply = next_message(child.channel());
+  if (!reply) fail(ErrorKind::unavailable, "the process that looks for the GPU died ({})", child.end());
+  if (reply->contains("error")) throw Error(reply->at("kind"), reply->at("error"));
+  if (reply->empty()) return std::nullopt;
+  return LocalGpu{reply->at("device"),
+                  {.model = reply->at("model"), .sms = reply->at("sms"), .cuda = reply->at("cuda")}};
+}
 
 /// One process's go at one case.
 struct Worker::Attempt {
@@ -158,8 +186,7 @@ Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
   std::vector<std::string> blamed;
   for (int unexplained = 0;;) {
     if (!child_) {
-      child_ =
-          std::make_unique<Child>(options_.program.empty() ? find_program() : options_.program, "worker");
+      child_ = std::make_unique<Child>(find_program(options_), "worker");
       child_->channel().send(case_text(settings_of(site_)));
     }
     child_->channel().send(case_text(request));
@@ -257,7 +284,12 @@ int hotforge::detail::run_worker() {
   std::signal(SIGTTOU, SIG_IGN);
   deploy::Channel parent(STDIN_FILENO);
   try {
-    if (const auto settings = deploy::next_request(parent)) deploy::serve(parent, *settings);
+    const auto first = deploy::next_message(parent);
+    if (first && first->contains("local_gpu")) {
+      parent.send(workload::case_text(deploy::local_gpu_reply(first->at("local_gpu"))));
+    } else if (first) {
+      deploy::serve(parent, *first);
+    }
     return 0;
   } catch (const Error& error) {
     parent.send(workload::case_text({{"error", error.what()}, {"kind", error.kind()}}));

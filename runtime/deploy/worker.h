@@ -15,6 +15,10 @@ using Clock = std::chrono::steady_clock;
 /// How often a waiting caller hears of progress.
 inline constexpr std::chrono::milliseconds kTick{100};
 
+/// local_gpu(), run in a child process, as a process that has started the driver cannot hand it to a fork.
+/// Fills what Site::offer() reads.
+std::optional<LocalGpu> ask_for_local_gpu(int device, const PrewarmOptions& options);
+
 class Child;
 
 /// Starts its process on first use, and another whenever one is lost.

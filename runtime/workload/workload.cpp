@@ -65,6 +65,7 @@ Workload::Workload(detail::WorkloadData data)
 Workload Workload::read(const std::string& path, const ModelOptions& model) {
   if (path.empty())
     refuse("the workload's path is \"\"; name a workload, a model's config.json, or its folder");
+  checked_path("the workload's path", path);
   std::error_code ignored;
   const fs::path file = fs::is_directory(path, ignored) ? fs::path(path) / "config.json" : fs::path(path);
   const fs::path folder = file.has_parent_path() ? file.parent_path() : ".";

@@ -11,6 +11,8 @@ namespace {
 
 namespace fs = std::filesystem;
 using Commands = ProgramTest;
+using ::testing::EndsWith;
+using ::testing::StartsWith;
 
 std::set<std::string> names_in(const std::string& folder) {
   std::set<std::string> names;
@@ -133,18 +135,86 @@ TEST_F(Commands, PrewarmFailsIfTheDiskDoesNotTakeItsKernels) {
 TEST_F(Commands, ShardsSplitTheWorkEvenlyAndMergeToTheWhole) {
   write_workload(4);
   const std::string command = "prewarm w.json --target h100 --json --cache ";
-  Process by_flag = start(command + "0.db --shard 3/3", {{"RANK", "1"}, {"WORLD_SIZE", "2"}});
-  Process by_torchrun = start(command + "1.db", {{"RANK", "1"}, {"WORLD_SIZE", "3"}, {"LOCAL_RANK", "1"}});
+  Process by_flag = start(command + "0.db --shard 3/3",
+                          {{"TORCHELASTIC_RUN_ID", "none"}, {"RANK", "1"}, {"WORLD_SIZE", "2"}});
+  Process by_torchrun =
+      start(command + "1.db",
+            {{"TORCHELASTIC_RUN_ID", "none"}, {"RANK", "1"}, {"WORLD_SIZE", "3"}, {"LOCAL_RANK", "1"}});
   Process by_slurm =
-      start(command + "2.db", {{"SLURM_PROCID", "2"}, {"SLURM_NTASKS", "3"}, {"SLURM_LOCALID", "2"}});
+      start(command + "2.db",
+            {{"SLURM_STEP_ID", "0"}, {"SLURM_PROCID", "2"}, {"SLURM_NTASKS", "3"}, {"SLURM_LOCALID", "2"}});
   EXPECT_EQ(Json::parse(by_flag.wait().out)["compiled"], 2);
   EXPECT_EQ(Json::parse(by_torchrun.wait().out)["compiled"], 1);
   EXPECT_EQ(Json::parse(by_slurm.wait().out)["compiled"], 1);
 
   EXPECT_EQ(json("cache merge 0.db 1.db")["kernels"], 3);
-  EXPECT_EQ(run("cache covers w.json --target h100").status, 1);
+  EXPECT_THAT(run("cache covers w.json --target h100").out,
+              HasSubstr("not covered: 1 of 4 kernels for 4 buckets missing from"));
   EXPECT_EQ(json("cache merge 1.db 2.db")["kernels"], 1);
-  EXPECT_EQ(run("cache covers w.json --target h100").status, 0);
+  EXPECT_THAT(run("cache covers w.json --target h100").out, StartsWith("covered: 4 of 4 kernels"));
+  EXPECT_THAT(run("prewarm w.json --target h100 --shard 1/3").out,
+              EndsWith("2 more shards are left to other processes; --shard 0/1 does them all\n"));
+}
+
+TEST_F(Commands, OnlyALaunchersOwnTaskIsAShard) {
+  write_workload();
+  const Environment step{
+      {"SLURM_STEP_ID", "0"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}, {"SLURM_PTY_PORT", "40000"}};
+  // The shell in `script` stands for srun's task.
+  const auto shards = [&](const std::string& script, const Environment& environment) {
+    write_file(
+        folder_ / "task.sh",
+        fmt::format("export SLURM_TASK_PID=$$\n$1 '{}' prewarm w.json --target h100 --json\nexit", PROGRAM));
+    return Json::parse(start("-c '" + script + "'", environment, "/bin/sh").wait().out)["shard"]["count"];
+  };
+  EXPECT_EQ(shards("sh task.sh", {{"RANK", "0"}, {"WORLD_SIZE", "8"}}), 1);
+  EXPECT_EQ(shards("sh task.sh </dev/null", step), 1) << "typed at the shell of srun --pty";
+  EXPECT_EQ(shards("sh task.sh exec </dev/null", step), 8) << "srun --pty hotforge";
+  EXPECT_EQ(shards(": | sh task.sh", step), 8) << "srun sh -c, typed at that shell";
+}
+
+TEST_F(Commands, APathThatStartsWithATildeIsRefusedByName) {
+  write_workload();
+  for (const std::string name :
+       {"HOTFORGE_CACHE", "HOTFORGE_SHIPPED", "HOTFORGE_RECORD", "HOTFORGE_TEMPLATES"}) {
+    const Output output = run("prewarm w.json --target h100", {{name, "~/k"}});
+    EXPECT_EQ(output.status, 2);
+    EXPECT_THAT(output.err, HasSubstr(name + " is \"~/k\""));
+  }
+  EXPECT_EQ(run("info", {{"HOTFORGE_SHIPPED", "a.db:~/k"}}).status, 2);
+  for (const std::string command : {"info --cache", "info --shipped", "workload", "cache list",
+                                    "cache verify", "cache merge", "cache export"}) {
+    const Output output = run(command + " '~/k'");
+    EXPECT_EQ(output.status, 2) << command;
+    EXPECT_THAT(output.err, HasSubstr("\"~/k\", and only a shell expands ~")) << command;
+  }
+  EXPECT_THAT(names_in(folder_.path()), ::testing::ElementsAre("w.json"));
+}
+
+TEST_F(Commands, TextFromOutsideIsEscaped) {
+  const std::string reverse{'\xE2', '\x80', '\xAE'};
+  const std::string odd = "\x1B[2J" + reverse;
+  const auto write_case = [&](const std::string& file, const Json& more) {
+    Json item{{"id", "a" + reverse}, {"op", "fp4_gemv"}, {"n", 256}, {"k", 1024}};
+    item.update(more);
+    write_file(folder_ / file, Json{{"version", 1}, {"cases", Json::array({item})}}.dump());
+  };
+  write_case("id.json", Json::object());
+  write_case("name.json", {{"epilogue", {{"name", odd}, {"source", ""}}}});
+  write_case("source.json", {{"id", "a"}, {"epilogue", {{"name", "f"}, {"source", "error; // " + odd}}}});
+  cache::Cache({cache_}).store_tuning({{odd, odd, odd, known_gpu("h100"), odd}, odd, 10, 15});
+  for (const std::string& command : std::vector<std::string>{
+           "workload id.json", "workload name.json", "inspect id.json --target h100",
+           "cache covers id.json --target h100", "cache covers id.json --target h100 --json",
+           "inspect source.json --target h100", "prewarm source.json --target h100", "cache list",
+           "cache list --json", "cache verify '" + odd + "'", "info --cache '" + odd + "'", "'" + odd + "'",
+           "inspect id.json --target h100 --config 'family=" + odd + "'"}) {
+    const Output output = run(command);
+    EXPECT_THAT(output.out + output.err,
+                AllOf(HasSubstr("\\u202e"), Not(HasSubstr(reverse)), Not(HasSubstr("\x1B"))))
+        << detail::printable(command);
+  }
+  EXPECT_EQ(json("workload id.json")["cases"][0]["id"], "a" + reverse);
 }
 
 TEST_F(Commands, AnExportServesAloneWithNoNvrtcAndNoWrite) {
@@ -176,8 +246,11 @@ TEST_F(Commands, AnExportServesAloneWithNoNvrtcAndNoWrite) {
 
 TEST_F(Commands, InspectShowsSass) {
   write_workload();
+  if (const char* home = std::getenv("CUDA_HOME")) environment_["CUDA_HOME"] = home;
+  const std::string look = R"(-c 'PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin; command -v nvdisasm')";
+  if (start(look, {}, "/bin/sh").wait().out.empty()) GTEST_SKIP() << "there is no nvdisasm";
   const Output output = run("inspect w.json --target a100 --emit sass");
-  if (output.err.find("nvdisasm") != std::string::npos) GTEST_SKIP() << output.err;
+  EXPECT_EQ(output.status, 0) << output.err;
   EXPECT_THAT(output.out, AllOf(HasSubstr("sm_80"), HasSubstr("EXIT")));
 }
 

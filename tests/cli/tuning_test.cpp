@@ -5,8 +5,10 @@
 #include <thread>
 
 #include "base/hash.h"
+#include "hotforge/hotforge.h"
 #include "runtime/deploy/site.h"
 #include "tests/cli/program.h"
+#include "tests/fake_driver/fake_driver.h"
 
 namespace hotforge::testing {
 namespace {
@@ -146,10 +148,14 @@ TEST_F(Tuning, AFullGpuLeavesTheDefault) {
 
 TEST_F(Tuning, EachRankTunesItsOwnCasesOnItsOwnGpu) {
   const std::string input = " w.json";
-  const Environment rank{
-      {"FAKE_CUDA_GPUS", "a100,h200"}, {"RANK", "1"}, {"WORLD_SIZE", "2"}, {"LOCAL_RANK", "1"}};
+  const Environment rank{{"FAKE_CUDA_GPUS", "a100,h200"},
+                         {"TORCHELASTIC_RUN_ID", "none"},
+                         {"RANK", "1"},
+                         {"WORLD_SIZE", "2"},
+                         {"LOCAL_RANK", "1"}};
   EXPECT_EQ(json("prewarm --target h100" + input, rank)["searches"].size(), 0);
   EXPECT_EQ(json("prewarm --no-tune" + input, rank)["searches"].size(), 0);
+  EXPECT_THAT(run("prewarm --target h200 --device 2" + input, rank).err, HasSubstr("device is 2"));
   const Json report = json("prewarm --target h200" + input, rank);
   EXPECT_EQ(report["tuned"], 1);
   EXPECT_EQ(report["searches"][0]["id"], "gemv2");
@@ -173,6 +179,25 @@ TEST_F(Tuning, TheLibraryFindsTheProgramAndReportsOnTheCallersThread) {
   };
   EXPECT_EQ(prewarm(workload, deployment, {.progress = progress}).tuned, 1);
   EXPECT_EQ(finished, 1);
+}
+
+TEST_F(Tuning, WorkForATargetLeavesTheDriverUnstarted) {
+  // A fresh process, whatever tests ran in this one.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto work = [&] {
+    const Variable driver("LD_LIBRARY_PATH", FAKE_DRIVER_FOLDER);
+    const Workload workload = Workload::read(folder_ / "w.json");
+    const Deployment deployment{.runtime = &runtime_, .target = "h100"};
+    const bool done = prewarm(workload.only({"gemv1"}), deployment).tuned == 1 &&
+                      !inspect(workload, Emit::ptx, deployment).at(1).text.empty() &&
+                      coverage(workload, deployment).misses.empty() &&
+                      export_cache(folder_ / "out.db", {.workload = workload}, deployment).kernels == 2;
+    std::filesystem::remove_all(folder_.path());
+    std::cerr << (done ? "done" : "not done") << (fake::record().started ? " with" : " without")
+              << " the driver";
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(work(), ::testing::ExitedWithCode(0), "^done without the driver");
 }
 
 using Serving = ProgramTest;

@@ -17,8 +17,9 @@ using ::testing::HasSubstr;
 
 std::string place(const std::map<std::string, const char*>& given) {
   std::list<Variable> variables;
-  for (const char* name : {"RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_PROCID", "SLURM_NTASKS",
-                           "SLURM_LOCALID", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"}) {
+  for (const char* name :
+       {"RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_JOB_ID",
+        "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID", "SLURM_PTY_PORT"}) {
     variables.emplace_back(name, given.contains(name) ? given.at(name) : nullptr);
   }
   const Shard shard = Shard::from_environment();
@@ -27,8 +28,12 @@ std::string place(const std::map<std::string, const char*>& given) {
 
 TEST(Launcher, GivesTheShardAndTheLocalGpu) {
   EXPECT_EQ(place({}), "0/1 on 0");
-  EXPECT_EQ(place({{"RANK", "11"}, {"WORLD_SIZE", "16"}, {"LOCAL_RANK", "3"}}), "11/16 on 3");
-  EXPECT_EQ(place({{"SLURM_PROCID", "5"}, {"SLURM_NTASKS", "8"}, {"SLURM_LOCALID", "1"}}), "5/8 on 1");
+  EXPECT_EQ(
+      place({{"TORCHELASTIC_RUN_ID", "none"}, {"RANK", "11"}, {"WORLD_SIZE", "16"}, {"LOCAL_RANK", "3"}}),
+      "11/16 on 3");
+  EXPECT_EQ(
+      place({{"SLURM_STEP_ID", "0"}, {"SLURM_PROCID", "5"}, {"SLURM_NTASKS", "8"}, {"SLURM_LOCALID", "1"}}),
+      "5/8 on 1");
   EXPECT_EQ(place({{"SLURM_JOB_ID", "9"},
                    {"SLURM_STEP_ID", "0"},
                    {"SLURM_PROCID", "1"},
@@ -38,7 +43,8 @@ TEST(Launcher, GivesTheShardAndTheLocalGpu) {
 }
 
 TEST(Launcher, TorchrunInsideSrunWins) {
-  EXPECT_EQ(place({{"RANK", "9"},
+  EXPECT_EQ(place({{"TORCHELASTIC_RUN_ID", "none"},
+                   {"RANK", "9"},
                    {"WORLD_SIZE", "16"},
                    {"LOCAL_RANK", "1"},
                    {"SLURM_PROCID", "1"},
@@ -51,13 +57,25 @@ TEST(Launcher, ABatchScriptDoesAllTheWork) {
   EXPECT_EQ(place({{"SLURM_JOB_ID", "9"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}), "0/1 on 0");
 }
 
+TEST(Launcher, VariablesLeftInAShellChooseNeitherShardNorGpu) {
+  EXPECT_EQ(place({{"RANK", "3"}, {"WORLD_SIZE", "8"}, {"LOCAL_RANK", "3"}}), "0/1 on 0");
+  EXPECT_EQ(place({{"SLURM_PROCID", "3"}, {"SLURM_NTASKS", "8"}, {"SLURM_LOCALID", "3"}}), "0/1 on 0");
+}
+
 TEST(Launcher, RefusesBadValues) {
-  EXPECT_THAT(refusal([] { place({{"RANK", "2"}, {"WORLD_SIZE", "2"}}); }), HasSubstr("RANK is 2"));
   EXPECT_THAT(refusal([] {
-                place({{"RANK", "0"}, {"WORLD_SIZE", "2x"}});
+                place({{"TORCHELASTIC_RUN_ID", "none"}, {"RANK", "2"}, {"WORLD_SIZE", "2"}});
+              }),
+              HasSubstr("RANK is 2"));
+  EXPECT_THAT(refusal([] {
+                place({{"TORCHELASTIC_RUN_ID", "none"}, {"RANK", "0"}, {"WORLD_SIZE", "2x"}});
               }),
               HasSubstr("WORLD_SIZE is \"2x\""));
-  EXPECT_THAT(refusal([] { place({{"LOCAL_RANK", "-1"}}); }), HasSubstr("LOCAL_RANK"));
+  EXPECT_THAT(
+      refusal([] {
+        place({{"TORCHELASTIC_RUN_ID", "none"}, {"RANK", "0"}, {"WORLD_SIZE", "1"}, {"LOCAL_RANK", "-1"}});
+      }),
+      HasSubstr("LOCAL_RANK"));
 }
 
 // The runtimes are frozen and empty, so each call is recorded and then refused, with nothing to compile.
