@@ -223,9 +223,10 @@ class Consumer {
   Range common_;
   Softmax<Element, kSettings.bn / 2> softmax_;
   float factor_[2];
-  float scores_[kSettings.bn / 2];
+  // Left uninitialised, the accumulators make NVRTC 12.8 and older serialise wgmma.
+  float scores_[kSettings.bn / 2]{};
   u32 weights_[kSettings.bn / 4];
-  float output_[kOutputColumns / 2];
+  float output_[kOutputColumns / 2]{};
 };
 
 }  // namespace hotforge::attention::fa3
