@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
+#include <sstream>
 
 #include "jit/toolkit.h"
 
@@ -32,14 +33,20 @@ fs::path under(const char* variable, const char* folder) {
   return root != nullptr && *root != '\0' ? fs::path(root) / folder : fs::path();
 }
 
-// Where pip put nvidia-cuda-nvrtc in the Python environment that `variable` names.
-fs::path wheel_folder(const char* variable) {
-  std::error_code ignored;
-  for (const fs::directory_entry& python : fs::directory_iterator(under(variable, "lib"), ignored)) {
-    fs::path folder = python.path() / "site-packages/nvidia/cu13/lib";
-    if (fs::is_directory(folder, ignored)) return folder;
+// The running Python's, which the package names, and then those of the active environments.
+std::vector<fs::path> site_packages() {
+  std::vector<fs::path> folders;
+  const char* named = std::getenv("HOTFORGE_SITE_PACKAGES");
+  std::istringstream list(named != nullptr ? named : "");
+  for (std::string folder; std::getline(list, folder, ':');) folders.emplace_back(folder);
+  for (const char* variable : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
+    std::error_code ignored;
+    for (const fs::directory_entry& python : fs::directory_iterator(under(variable, "lib"), ignored)) {
+      if (python.path().filename().native().starts_with("python"))
+        folders.push_back(python.path() / "site-packages");
+    }
   }
-  return {};
+  return folders;
 }
 
 }  // namespace
@@ -56,9 +63,15 @@ std::vector<fs::path> nvrtc_folders() {
   const fs::path built = HOTFORGE_NVRTC_DIR;
   std::vector<fs::path> folders{own, built.empty() ? built : (own / built).lexically_normal()};
   folders.insert(folders.end(), hints.begin(), hints.end());
+  for (const fs::path& packages : site_packages()) {
+    // Of nvidia-cuda-nvrtc, and of nvidia-cuda-nvrtc-cu12.
+    for (const char* wheel : {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"}) {
+      if (std::error_code ignored; fs::is_directory(packages / wheel, ignored))
+        folders.push_back(packages / wheel);
+    }
+  }
   folders.insert(folders.end(),
-                 {wheel_folder("VIRTUAL_ENV"), wheel_folder("CONDA_PREFIX"), under("CONDA_PREFIX", "lib"),
-                  under("CUDA_HOME", "lib64"), "/usr/local/cuda/lib64"});
+                 {under("CONDA_PREFIX", "lib"), under("CUDA_HOME", "lib64"), "/usr/local/cuda/lib64"});
   std::erase(folders, fs::path());
   return folders;
 }

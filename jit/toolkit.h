@@ -16,7 +16,7 @@ struct NvrtcInfo {
 /// ErrorKind::unavailable, saying where it looked and what to install.
 NvrtcInfo nvrtc_info(int cuda = 0, std::string_view target = {});
 
-/// Adds a folder to the search for NVRTC, such as that of the running Python's wheel. Loads nothing.
+/// Adds a folder to the search for NVRTC, such as the one that a parent process uses. Loads nothing.
 void hint_nvrtc_folder(const std::string& folder);
 
 /// A cubin's SASS, from nvdisasm on PATH or in CUDA_HOME. Throws ErrorKind::unavailable without one.

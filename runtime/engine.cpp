@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "driver/stream.h"
+#include "jit/nvrtc.h"
 
 namespace hotforge::detail {
 namespace {
@@ -34,6 +35,7 @@ const PlanState& Engine::plan(std::shared_ptr<const Problem> problem, const driv
   state.launcher = problem->launcher(gpu, config, kernels_.load(*state.binary, context));
   state.workspace_bytes = state.launcher->workspace_bytes();
 
+  jit::warn_if_serialised(state.binary->log, state.binary->compiler);
   if (!state.resolution.warning.empty()) log::warn_once(state.resolution.warning);
   if (log::enabled(log::Level::info)) {
     log::write(log::Level::info,

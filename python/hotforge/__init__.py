@@ -1,5 +1,6 @@
 """GPU kernels that are written, compiled, tuned and cached at run time."""
 
+from hotforge import _nvrtc
 from hotforge._attention import flash_attention, merge_attention, mha_sm90
 from hotforge._errors import (
     CacheError,
@@ -87,3 +88,5 @@ __all__ = [
     "system_info",
     "verify_cache",
 ]
+
+_nvrtc.hint_wheels()

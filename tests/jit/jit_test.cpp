@@ -275,6 +275,14 @@ TEST_F(Jit, WithoutNvrtcACompileSaysWhatToInstall) {
   });
 }
 
+TEST_F(Jit, RefusesATildeInNvrtcsPath) {
+  in_new_process([&] {
+    setenv("HOTFORGE_NVRTC", "~/lib", 1);
+    EXPECT_THAT(error_of(ErrorKind::invalid_argument, [] { nvrtc_info(); }),
+                HasSubstr("HOTFORGE_NVRTC is \"~/lib"));
+  });
+}
+
 TEST_F(Jit, FindsTheBuiltinsBesideNvrtc) {
   // The new process learns the real place from this one, so that it does not load NVRTC to ask.
   if (std::getenv("REAL_NVRTC") == nullptr) setenv("REAL_NVRTC", nvrtc_info().path.c_str(), 1);

@@ -63,6 +63,12 @@ def check_installed_package():
     assert any("wgmma.mma_async" in line for line in ptx)
     assert "compiles=0" in counters
 
+    for cuda in ("12", "13"):
+        driver = (f"LD_LIBRARY_PATH={os.environ['BUILD']}/fake_driver", f"FAKE_CUDA_VERSION={cuda}000")
+        info = json.loads(run("env", *driver, "env/bin/hotforge", "info", "--json"))
+        assert info["nvrtc"].startswith(cuda)
+        assert Path(info["nvrtc_path"]).is_relative_to(Path("env").resolve())
+
     (package,) = Path("env").resolve().glob("lib/*/site-packages/hotforge")
     needed = run("ldd", package / "hotforge", *package.glob("*.so"))
     system = r"ld-linux|lib(c|m|dl|pthread|gcc_s|stdc\+\+)\.so"
