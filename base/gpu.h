@@ -7,6 +7,8 @@
 
 namespace hotforge {
 
+inline constexpr int kMaxClusterBlocks = 16;
+
 struct Gpu {
   /// As the driver names it: "NVIDIA H100 80GB HBM3".
   std::string model;
@@ -17,6 +19,8 @@ struct Gpu {
   int shared_bytes = 0;
   /// The newest CUDA that its driver supports, as 1000 * major + 10 * minor; 0 for a named target.
   int cuda = 0;
+  /// The most blocks in a cluster, on SM90 and later. A green context may have less, and fewer `sms`.
+  int cluster_blocks = kMaxClusterBlocks;
 
   /// NVRTC's name for the architecture, with its specific features where kernels use them: "sm_90a".
   [[nodiscard]] std::string target() const;

@@ -61,7 +61,10 @@ std::string start(Library& library) {
   HOTFORGE_DRIVER_CALLS(HOTFORGE_REQUIRE)
 #undef HOTFORGE_REQUIRE
   if (missing != nullptr) return fmt::format("the NVIDIA driver lacks {}; update it", missing);
-  if (library.version >= 12040) find(api.FuncLoad, "cuFuncLoad", 12040);
+  if (library.version >= 12040) {
+    find(api.FuncLoad, "cuFuncLoad", 12040);
+    find(api.CtxGetDevResource, "cuCtxGetDevResource", 12040);
+  }
 
   const CUresult result = api.Init(0);
   if (result == CUDA_SUCCESS) return {};

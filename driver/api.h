@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <array>
+#include <cstddef>
 #include <string>
 
 #include "driver/context.h"
@@ -27,10 +29,31 @@
   X(ThreadExchangeStreamCaptureMode, 10010) X(GraphInstantiateWithFlags, 11040)                       \
   X(GraphDestroy, 10000) X(GraphExecDestroy, 10000) X(GraphLaunch, 10000)                             \
   X(EventCreate, 2000) X(EventDestroy, 4000) X(EventRecord, 2000) X(EventSynchronize, 2000)           \
-  X(EventElapsedTime, 2000)
+  X(EventElapsedTime, 2000) X(EventQuery, 2000) X(StreamGetCtx, 9020)                                 \
+  X(UserObjectCreate, 11030) X(UserObjectRelease, 11030) X(GraphRetainUserObject, 11030)              \
+  X(MemGetAllocationGranularity, 10020) X(MemCreate, 10020) X(MemRelease, 10020) X(MemMap, 10020)     \
+  X(MemUnmap, 10020) X(MemAddressReserve, 10020) X(MemAddressFree, 10020) X(MemSetAccess, 10020)
 // clang-format on
 
 namespace hotforge::driver {
+
+/// CUdevResource, for the SMs of a context. Older headers lack it, or its last field.
+struct SmResource {
+  static constexpr int kType = 1;
+
+  int type;
+  std::array<unsigned char, 92> internal;
+  unsigned sms;
+  unsigned least_partition;
+  /// The SMs that are sure to be in one cluster's reach. Drivers before CUDA 13 do not say.
+  unsigned coscheduled;
+  std::array<unsigned char, 60> spare;
+};
+
+#if CUDA_VERSION >= 13000
+static_assert(sizeof(SmResource) >= sizeof(CUdevResource) && SmResource::kType == CU_DEV_RESOURCE_TYPE_SM &&
+              offsetof(SmResource, coscheduled) == offsetof(CUdevResource, sm.smCoscheduledAlignment));
+#endif
 
 /// Members drop the "cu" prefix, since many of the full names are macros.
 struct Api {
@@ -39,6 +62,8 @@ struct Api {
 #undef HOTFORGE_MEMBER
   /// Null before CUDA 12.4, where finding a function also loads it.
   CUresult (*FuncLoad)(CUfunction) = nullptr;
+  /// Null before CUDA 12.4, which brought green contexts.
+  CUresult (*CtxGetDevResource)(CUcontext, SmResource*, int type) = nullptr;
 };
 
 /// Loads and starts the driver on first use. Throws ErrorKind::unavailable.
@@ -55,6 +80,9 @@ inline void check(CUresult result, const char* call) {
   }
 }
 
+/// As check(), with an error that says how much memory is free.
+void check_allocation(CUresult result, const char* call, std::size_t bytes);
+
 #define HOTFORGE_CU(name, ...) check(cu().name(__VA_ARGS__), "cu" #name)
 
 /// What every call but a launch runs under: a current context, and no veto from a capture on another stream.
@@ -64,10 +92,12 @@ struct CallScope {
   RelaxedCapture relaxed;
 };
 
-/// For destructors, which may run after the driver has shut down or a kernel has ruined the context.
+/// For destructors, which may run after the driver has shut down, a kernel has ruined the context, or a reset
+/// has given its handles to others.
 template <class Release>
 void release_in(const Context& context, const Release& release) noexcept {
   try {
+    if (!context.exists()) return;
     const ContextScope entered(context);
     const RelaxedCapture relaxed;
     release();

@@ -12,18 +12,21 @@ CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(
 
 }  // namespace
 
+void check_allocation(CUresult result, const char* call, std::size_t bytes) {
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
+    fail(ErrorKind::out_of_memory,
+         "GPU {} has {} MiB free, too little for {} MiB more; free some of its memory",
+         Context::current().device, free_memory() >> 20, ((bytes - 1) >> 20) + 1);
+  }
+  check(result, call);
+}
+
 Buffer::Buffer(std::size_t bytes) : size_(bytes) {
   if (bytes == 0) return;
   const CallScope scope;
   context_ = &scope.context;
   CUdeviceptr pointer = 0;
-  const CUresult result = cu().MemAlloc(&pointer, bytes);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    fail(ErrorKind::out_of_memory,
-         "GPU {} has {} MiB free, too little for {} MiB more; free some of its memory", context_->device,
-         free_memory() >> 20, ((bytes - 1) >> 20) + 1);
-  }
-  check(result, "cuMemAlloc");
+  check_allocation(cu().MemAlloc(&pointer, bytes), "cuMemAlloc", bytes);
   data_ = reinterpret_cast<std::byte*>(pointer);  // NOLINT(performance-no-int-to-ptr)
 }
 

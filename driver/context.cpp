@@ -1,9 +1,11 @@
 #include "driver/context.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/error.h"
@@ -18,6 +20,12 @@ CUcontext current_handle() {
   return handle;
 }
 
+/// Nothing if the context was destroyed.
+std::optional<unsigned long long> id_of(CUcontext handle) {
+  unsigned long long id = 0;
+  return cu().CtxGetId(handle, &id) == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
+}
+
 CUdevice device_handle(int device) {
   const int count = device_count();
   CUdevice handle = 0;
@@ -28,6 +36,19 @@ CUdevice device_handle(int device) {
   return handle;
 }
 
+/// A green context has only some of the SMs, which may be too far apart for large clusters.
+void narrow_to_context(CUcontext handle, Gpu& gpu) {
+  SmResource share{};
+  if (cu().CtxGetDevResource == nullptr ||
+      cu().CtxGetDevResource(handle, &share, SmResource::kType) != CUDA_SUCCESS ||
+      static_cast<int>(share.sms) >= gpu.sms || share.sms == 0) {
+    return;
+  }
+  gpu.sms = static_cast<int>(share.sms);
+  // SMs are always handed out in pairs.
+  gpu.cluster_blocks = gpu.cuda >= 13000 ? std::max(static_cast<int>(share.coscheduled), 2) : 2;
+}
+
 const Context& register_context(CUcontext handle, unsigned long long id) {
   static std::mutex mutex;
   static auto* const contexts = new std::map<unsigned long long, Context>;
@@ -36,38 +57,42 @@ const Context& register_context(CUcontext handle, unsigned long long id) {
 
   Context context;
   context.handle = handle;
+  context.id = id;
   const ContextScope entered(context);
   HOTFORGE_CU(CtxGetDevice, &context.device);
   context.gpu = describe_device(context.device);
+  narrow_to_context(handle, context.gpu);
   return contexts->emplace(id, context).first->second;
 }
 
 /// Contexts go by id, as a handle is reused after its context is destroyed or its device is reset.
-const Context& context_of(CUcontext handle) {
+/// Null for no context, or a destroyed one.
+const Context* context_of(CUcontext handle) {
   struct Recent {
     unsigned long long id;
     const Context* context;
   };
   thread_local std::array<Recent, 16> recents{};
 
-  unsigned long long id = 0;
-  HOTFORGE_CU(CtxGetId, handle, &id);
-  Recent& recent = recents[id % recents.size()];
-  if (recent.context == nullptr || recent.id != id) recent = {id, &register_context(handle, id)};
-  return *recent.context;
+  const std::optional<unsigned long long> id = handle != nullptr ? id_of(handle) : std::nullopt;
+  if (!id) return nullptr;
+  Recent& recent = recents[*id % recents.size()];
+  if (recent.context == nullptr || recent.id != *id) recent = {*id, &register_context(handle, *id)};
+  return recent.context;
 }
 
-/// Retained for good, since loaded kernels live in it.
-CUcontext primary_handle(int device) {
+/// Retained for good, since loaded kernels live in it. After a reset, retaining it again makes a new one.
+const Context& primary_context(int device) {
   static auto* const handles = new std::vector<std::atomic<CUcontext>>(device_count());
   CUcontext handle = static_cast<std::size_t>(device) < handles->size() ? (*handles)[device].load() : nullptr;
-  if (handle == nullptr) {
-    const CUdevice owner = device_handle(device);
-    const RelaxedCapture relaxed;
-    HOTFORGE_CU(DevicePrimaryCtxRetain, &handle, owner);
-    (*handles)[device] = handle;
-  }
-  return handle;
+  if (const Context* context = context_of(handle)) return *context;
+  const CUdevice owner = device_handle(device);
+  const RelaxedCapture relaxed;
+  HOTFORGE_CU(DevicePrimaryCtxRetain, &handle, owner);
+  (*handles)[device] = handle;
+  unsigned long long id = 0;
+  HOTFORGE_CU(CtxGetId, handle, &id);
+  return register_context(handle, id);
 }
 
 }  // namespace
@@ -109,17 +134,25 @@ int device_of(std::string_view name, const void* pointer) {
 }
 
 const Context& Context::current() {
-  CUcontext handle = current_handle();
-  return context_of(handle != nullptr ? handle : primary_handle(0));
+  const Context* context = context_of(current_handle());
+  return context != nullptr ? *context : primary_context(0);
 }
 
 const Context& Context::for_device(int device) {
-  if (CUcontext handle = current_handle(); handle != nullptr) {
-    const Context& context = context_of(handle);
-    if (context.device == device) return context;
-  }
-  return context_of(primary_handle(device));
+  const Context* context = context_of(current_handle());
+  return context != nullptr && context->device == device ? *context : primary_context(device);
 }
+
+const Context& Context::for_stream(Stream stream) const {
+  if (stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD) return *this;
+  CUcontext owner = nullptr;
+  HOTFORGE_CU(StreamGetCtx, stream, &owner);
+  if (owner == handle) return *this;
+  const Context* other = context_of(owner);
+  return other != nullptr && other->device == device ? *other : *this;
+}
+
+bool Context::exists() const { return id_of(handle) == id; }
 
 ContextScope::ContextScope(const Context& context) : pushed_(current_handle() != context.handle) {
   if (pushed_) HOTFORGE_CU(CtxPushCurrent, context.handle);

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/gpu.h"
+#include "hotforge/tensor.h"
 
 struct CUctx_st;
 
@@ -39,8 +40,16 @@ class Context {
   /// The thread's current context if it is on `device`, or else that device's primary one.
   static const Context& for_device(int device);
 
+  /// The context that work on `stream` runs in, if it is on this one's device: a green one's streams take
+  /// work from any other. Otherwise this one.
+  [[nodiscard]] const Context& for_stream(Stream stream) const;
+  /// False once it is destroyed or its device is reset, even if a new context has its handle.
+  [[nodiscard]] bool exists() const;
+
   CUctx_st* handle = nullptr;
+  unsigned long long id = 0;
   int device = 0;
+  /// With this context's share of the device.
   Gpu gpu;
 };
 

@@ -58,7 +58,10 @@ void Kernel::launch(const Grid& grid, Stream stream, const void* params) const {
          "{}{}",
          grid.blocks[0], grid.blocks[1], grid.blocks[2], grid.threads, grid.cluster, shared_bytes_,
          explain(result),
-         result == CUDA_ERROR_INVALID_HANDLE ? "; pass a stream of the device that holds the tensors" : "");
+         result == CUDA_ERROR_INVALID_HANDLE ? "; pass a stream of the device that holds the tensors"
+         : result == CUDA_ERROR_INVALID_CLUSTER_SIZE
+             ? "; prepare the plan while the stream's green context is current"
+             : "");
   }
 }
 

@@ -1,6 +1,7 @@
 #include "driver/stream.h"
 
 #include <memory>
+#include <utility>
 
 #include "driver/api.h"
 
@@ -26,6 +27,23 @@ std::uint64_t stream_id(Stream stream) {
   unsigned long long id = 0;
   HOTFORGE_CU(StreamGetId, stream, &id);
   return id;
+}
+
+void on_graph_end(Stream stream, std::function<void()> end) {
+  using End = std::function<void()>;
+  CUstreamCaptureStatus state = CU_STREAM_CAPTURE_STATUS_NONE;
+  CUgraph graph = nullptr;
+  HOTFORGE_CU(StreamGetCaptureInfo, stream, &state, nullptr, &graph, nullptr, nullptr);
+  auto owned = std::make_unique<End>(std::move(end));
+  CUuserObject object = nullptr;
+  HOTFORGE_CU(
+      UserObjectCreate, &object, owned.get(),
+      [](void* given) { (*std::unique_ptr<End>(static_cast<End*>(given)))(); }, 1,
+      CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  std::ignore = owned.release();
+  const CUresult result = cu().GraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
+  if (result != CUDA_SUCCESS) cu().UserObjectRelease(object, 1);
+  check(result, "cuGraphRetainUserObject");
 }
 
 RelaxedCapture::RelaxedCapture() {
@@ -71,12 +89,28 @@ Graph::~Graph() { cu().GraphExecDestroy(handle_); }
 
 void Graph::launch(Stream stream) const { HOTFORGE_CU(GraphLaunch, handle_, stream); }
 
-Event::Event() {
+Event::Event(Timing timing) {
   const CallScope scope;
-  HOTFORGE_CU(EventCreate, &handle_, CU_EVENT_DEFAULT);
+  context_ = &scope.context;
+  HOTFORGE_CU(EventCreate, &handle_, timing == Timing::on ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
 }
 
-Event::~Event() { cu().EventDestroy(handle_); }
+Event::~Event() {
+  if (handle_ != nullptr) release_in(*context_, [&] { cu().EventDestroy(handle_); });
+}
+
+Event::Event(Event&& other) noexcept
+    : handle_(std::exchange(other.handle_, nullptr)), context_(other.context_) {}
+
+bool Event::has_passed() const noexcept {
+  bool passed = true;
+  release_in(*context_, [&] { passed = cu().EventQuery(handle_) != CUDA_ERROR_NOT_READY; });
+  return passed;
+}
+
+void Event::wait() const noexcept {
+  release_in(*context_, [&] { cu().EventSynchronize(handle_); });
+}
 
 void Event::record(Stream stream) const { HOTFORGE_CU(EventRecord, handle_, stream); }
 

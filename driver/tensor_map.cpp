@@ -26,6 +26,18 @@ static_assert(CU_TENSOR_MAP_SWIZZLE_32B == 1 && CU_TENSOR_MAP_SWIZZLE_128B == 3)
 static_assert(CU_TENSOR_MAP_L2_PROMOTION_L2_64B == 1 && CU_TENSOR_MAP_L2_PROMOTION_L2_256B == 3);
 static_assert(CU_TENSOR_MAP_DATA_TYPE_UINT16 == 1 && CU_TENSOR_MAP_DATA_TYPE_UINT32 == 2);
 
+/// Drivers before CUDA 13.2 may set bit 85 for a strided tensor under 128 KiB, with which Blackwell's TMA
+/// sometimes faults on memory past it. Hopper ignores the bit.
+void mend(const TensorMapSpec& spec, CUtensorMap& map) {
+  static const bool faulty = status().cuda < 13020;
+  constexpr double kSmall = 128 << 10;
+  // Dimensions times strides can pass 64 bits.
+  double bytes = static_cast<double>(spec.dims[0]) * spec.element_bytes;
+  for (int i = 1; i < spec.rank; ++i)
+    bytes += static_cast<double>(spec.dims[i] - 1) * static_cast<double>(spec.byte_strides[i - 1]);
+  if (faulty && bytes < kSmall) map.opaque[1] &= ~(cuuint64_t{1} << (85 - 64));
+}
+
 void ask_driver(const TensorMapSpec& spec, void* map) {
   static constexpr std::array<cuuint32_t, 5> kSteps{1, 1, 1, 1, 1};
   const CUresult result = cu().TensorMapEncodeTiled(
@@ -36,7 +48,7 @@ void ask_driver(const TensorMapSpec& spec, void* map) {
       static_cast<CUtensorMapL2promotion>(doublings(spec.l2_promotion, 64)),
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) [[likely]] {
-    return;
+    return mend(spec, *static_cast<CUtensorMap*>(map));
   }
   const auto first = [](const auto& values, int count) {
     return fmt::join(values.begin(), values.begin() + std::clamp(count, 0, static_cast<int>(values.size())),

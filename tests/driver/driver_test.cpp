@@ -176,10 +176,24 @@ TEST_F(Driver, ARememberedTensorMapServesOnlyItsOwnSpec) {
         alignas(128) std::array<std::uint64_t, 16> map{};
         encode({buffer.data() + offset, 2, 2, {128, rows}, {256}, {64, 16}}, map.data());
         ASSERT_EQ(map[0], reinterpret_cast<std::uintptr_t>(buffer.data() + offset));
-        ASSERT_EQ(map[1], rows);
+        ASSERT_EQ(map[2], rows);
       }
     }
   }
+}
+
+TEST_F(Driver, MapsOfSmallTensorsLoseTheBitThatBlackwellFaultsOn) {
+  const Buffer buffer(1 << 18);
+  const auto bit_85 = [&](std::uint64_t rows, std::uint64_t stride) {
+    alignas(128) std::array<std::uint64_t, 16> map{};
+    encode({buffer.data(), 2, 2, {128, rows}, {stride}, {64, 16}}, map.data());
+    return map[1] >> 21 & 1;
+  };
+  // The second time, the map is a remembered one.
+  for (int round = 0; round < 2; ++round) EXPECT_EQ(bit_85(128, 1024), 0);
+  EXPECT_EQ(bit_85(511, 256), 0);
+  EXPECT_EQ(bit_85(512, 256), 1);
+  EXPECT_EQ(bit_85(129, 1024), 1);
 }
 
 TEST_F(Driver, AllocatingAndLoadingLeaveACaptureValid) {

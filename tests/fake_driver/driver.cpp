@@ -47,6 +47,7 @@ void GetErrorName(CUresult result, const char** name) {
     HOTFORGE_NAME(CUDA_ERROR_INVALID_HANDLE)
     HOTFORGE_NAME(CUDA_ERROR_NO_BINARY_FOR_GPU)
     HOTFORGE_NAME(CUDA_ERROR_NOT_FOUND)
+    HOTFORGE_NAME(CUDA_ERROR_INVALID_CLUSTER_SIZE)
     HOTFORGE_NAME(CUDA_ERROR_ILLEGAL_ADDRESS)
     HOTFORGE_NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
     HOTFORGE_NAME(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
@@ -75,13 +76,30 @@ void DeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.arch % 10; return;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.sms; return;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = gpu.shared_bytes; return;
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      *value = std::stoi(variable("FAKE_CUDA_MAPPING", "1"));
+      return;
     default: require(false);
   }
 }
 
-void DevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { *context = &state.contexts.at(device); }
+void DevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  *context = &state.contexts.at(device);
+  (*context)->destroyed = false;
+}
+
 void CtxGetCurrent(CUcontext* context) { *context = context_stack.empty() ? nullptr : context_stack.back(); }
-void CtxGetId(CUcontext context, unsigned long long* id) { *id = context->default_stream.id; }
+
+void CtxGetId(CUcontext context, unsigned long long* id) {
+  require(!context->destroyed, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  *id = context->default_stream.id;
+}
+
+void CtxGetDevResource(CUcontext context, driver::SmResource* resource, int /*type*/) {
+  resource->sms = context->gpu.sms;
+  resource->coscheduled = std::min(context->gpu.cluster_blocks, 8);
+}
+
 void CtxGetDevice(CUdevice* device) { *device = current().device; }
 void CtxPushCurrent(CUcontext context) { context_stack.push_back(context); }
 
@@ -119,12 +137,11 @@ void PointerGetAttributes(unsigned count, CUpointer_attribute* which, void** ans
 
 void MemGetInfo(std::size_t* free, std::size_t* total) {
   *total = capacity();
-  *free = *total - std::min(*total, current().bytes_in_use);
+  *free = *total - std::min(*total, current_device().bytes_in_use);
 }
 
-void MemAlloc(CUdeviceptr* address, std::size_t bytes) {
-  CUctx_st& context = current();
-  obey_captures();
+void allocate(CUdeviceptr* address, std::size_t bytes) {
+  CUctx_st& context = current_device();
   require(bytes <= capacity() && context.bytes_in_use + bytes <= capacity(), CUDA_ERROR_OUT_OF_MEMORY);
   void* data =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -137,14 +154,52 @@ void MemAlloc(CUdeviceptr* address, std::size_t bytes) {
   ++state.record.allocations;
 }
 
-void MemFree(CUdeviceptr address) {
-  require(state.allocations.contains(address));
+void MemAlloc(CUdeviceptr* address, std::size_t bytes) {
   obey_captures();
-  const auto [bytes, context] = state.allocations.extract(address).mapped();
-  munmap(reinterpret_cast<void*>(address), bytes);
-  context->bytes_in_use -= bytes;
-  wait_for(*context);
+  allocate(address, bytes);
 }
+
+CUctx_st& release(CUdeviceptr address) {
+  state.record.stale_releases += state.allocations.contains(address) ? 0 : 1;
+  require(state.allocations.contains(address));
+  const Allocation allocation = state.allocations.extract(address).mapped();
+  munmap(reinterpret_cast<void*>(address), allocation.bytes);
+  allocation.context->bytes_in_use -= allocation.bytes;
+  return *allocation.context;
+}
+
+void MemFree(CUdeviceptr address) {
+  obey_captures();
+  wait_for(release(address));
+}
+
+// A mapping's memory comes with its addresses, and goes when it is unmapped.
+
+void MemGetAllocationGranularity(std::size_t* bytes, const CUmemAllocationProp* /*kind*/,
+                                 CUmemAllocationGranularity_flags /*flags*/) {
+  *bytes = 2 << 20;
+}
+
+void MemCreate(CUmemGenericAllocationHandle* /*memory*/, std::size_t bytes,
+               const CUmemAllocationProp* /*kind*/, unsigned long long /*flags*/) {
+  require(bytes % (2 << 20) == 0);
+}
+
+void MemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_t /*alignment*/,
+                       CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
+  allocate(address, bytes);
+}
+
+void MemMap(CUdeviceptr address, std::size_t /*bytes*/, std::size_t /*offset*/,
+            CUmemGenericAllocationHandle /*memory*/, unsigned long long /*flags*/) {
+  state.allocations.at(address).mapped = true;
+}
+
+void MemSetAccess(CUdeviceptr /*address*/, std::size_t /*bytes*/, const CUmemAccessDesc* /*access*/,
+                  std::size_t /*count*/) {}
+void MemRelease(CUmemGenericAllocationHandle /*memory*/) {}
+void MemUnmap(CUdeviceptr address, std::size_t /*bytes*/) { release(address); }
+void MemAddressFree(CUdeviceptr /*address*/, std::size_t /*bytes*/) {}
 
 void MemsetD8Async(CUdeviceptr address, unsigned char value, std::size_t bytes, CUstream handle) {
   submit(handle, [=](CUstream_st& stream) {
@@ -178,11 +233,14 @@ void ModuleLoadData(CUmodule* module, const void* image) {
   std::optional<Cubin> cubin = read_cubin(image);
   require(cubin && version() >= 13000, CUDA_ERROR_INVALID_IMAGE);
   require(cubin->arch == context.gpu.arch, CUDA_ERROR_NO_BINARY_FOR_GPU);
-  *module = new CUmod_st{&context, std::move(*cubin)};
+  *module = new CUmod_st{&context, context.default_stream.id, std::move(*cubin)};
   ++state.record.modules_loaded;
 }
 
-void ModuleUnload(CUmodule module) { delete module; }
+void ModuleUnload(CUmodule module) {
+  state.record.stale_releases += module->context_id == module->context->default_stream.id ? 0 : 1;
+  delete module;
+}
 
 void ModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   require(module->cubin.entry_points.contains(name), CUDA_ERROR_NOT_FOUND);
@@ -222,7 +280,9 @@ void run(const std::string& script, CUstream_st& stream) {
 void LaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** params, void** /*extra*/) {
   const CUctx_st& context = current();
   const CUmod_st& module = *function->module;
-  require(module.context == &context && stream_of(config->hStream).context == &context,
+  const CUctx_st& runner = *stream_of(config->hStream).context;
+  require(module.context == &context && module.context_id == context.default_stream.id &&
+              runner.device == context.device,
           CUDA_ERROR_INVALID_HANDLE);
   driver::Grid grid{{config->gridDimX, config->gridDimY, config->gridDimZ}, config->blockDimX};
   for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
@@ -234,6 +294,7 @@ void LaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** pa
   require(within(grid.blocks[0], INT32_MAX) && within(grid.blocks[1], 65535) &&
           within(grid.blocks[2], 65535));
   require(within(grid.threads, 1024) && within(grid.cluster, 16) && grid.blocks[0] % grid.cluster == 0);
+  require(static_cast<int>(grid.cluster) <= runner.gpu.cluster_blocks, CUDA_ERROR_INVALID_CLUSTER_SIZE);
   require(config->sharedMemBytes <= function->shared_bytes);
 
   submit(config->hStream, [script = function->script](CUstream_st& stream) { run(script, stream); });
@@ -256,7 +317,8 @@ void TensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t
                           CUtensorMapFloatOOBfill /*fill*/) {
   require(current().gpu.arch >= 90, CUDA_ERROR_NOT_SUPPORTED);
   require(is_valid_map(map, type, rank, base, dims, strides, box, swizzle));
-  *map = {{reinterpret_cast<cuuint64_t>(base), dims[rank - 1]}};
+  // Bit 85 is set whatever the tensor's size.
+  *map = {{reinterpret_cast<cuuint64_t>(base), 1 << 21, dims[rank - 1]}};
 }
 
 // Streams, graphs and events
@@ -280,6 +342,8 @@ void StreamGetId(CUstream stream, unsigned long long* id) {
   *id = stream_of(stream).id;
 }
 
+void StreamGetCtx(CUstream stream, CUcontext* context) { *context = stream_of(stream).context; }
+
 void StreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
   require(stream != nullptr && !stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   stream->capture = {{}, ++state.last_id, mode};
@@ -290,16 +354,30 @@ void StreamEndCapture(CUstream stream, CUgraph* graph) {
   require(state.capturing.erase(stream) == 1);
   Capture capture = *std::exchange(stream->capture, std::nullopt);
   require(!capture.spoilt, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  *graph = new CUgraph_st{std::move(capture.nodes)};
+  *graph = new CUgraph_st(std::move(capture));
 }
 
-void StreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* /*graph*/,
+void StreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
                           const CUgraphNode** /*dependencies*/, std::size_t* /*count*/) {
-  const std::optional<Capture>& capture = stream_of(stream).capture;
+  std::optional<Capture>& capture = stream_of(stream).capture;
   *status = !capture          ? CU_STREAM_CAPTURE_STATUS_NONE
             : capture->spoilt ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
                               : CU_STREAM_CAPTURE_STATUS_ACTIVE;
-  if (capture) *id = capture->id;
+  if (capture && id != nullptr) *id = capture->id;
+  if (capture && graph != nullptr) *graph = &*capture;
+}
+
+void UserObjectCreate(CUuserObject* object, void* given, CUhostFn destroy, unsigned /*count*/,
+                      unsigned /*flags*/) {
+  *object = new CUuserObject_st{{given, destroy}};
+}
+
+void UserObjectRelease(CUuserObject object, unsigned /*count*/) { delete object; }
+
+void GraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+  require(flags == CU_GRAPH_USER_OBJECT_MOVE);
+  graph->objects.push_back(object->owner);
+  UserObjectRelease(object, count);
 }
 
 void ThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { std::swap(*mode, thread_mode); }
@@ -317,11 +395,19 @@ void GraphLaunch(CUgraphExec replay, CUstream handle) {
   for (const Node& node : replay->nodes) node(stream);
 }
 
-void EventCreate(CUevent* event, unsigned /*flags*/) { *event = new CUevent_st; }
+void EventCreate(CUevent* event, unsigned /*flags*/) { *event = new CUevent_st{&current()}; }
 void EventDestroy(CUevent event) { delete event; }
 void EventSynchronize(CUevent /*event*/) { wait_for(current()); }
 
+void EventQuery(CUevent event) {
+  obey_captures();
+  ++state.record.event_queries;
+  require(!event->held || !state.holding, CUDA_ERROR_NOT_READY);
+}
+
 void EventRecord(CUevent event, CUstream handle) {
+  require(event->context == stream_of(handle).context, CUDA_ERROR_INVALID_HANDLE);
+  event->held = state.holding;
   submit(handle, [=](CUstream_st& stream) { event->time_us = stream.clock_us; });
 }
 
@@ -359,6 +445,30 @@ void reset() {
   for (CUctx_st& context : state.contexts) context.ruined = context.hung = false;
 }
 
+void reset_device(int device) {
+  const std::lock_guard lock(state.mutex);
+  CUctx_st& context = state.contexts.at(device);
+  for (const auto& [address, allocation] : std::map(state.allocations)) {
+    if (allocation.context == &context && !allocation.mapped) release(address);
+  }
+  context.default_stream.id = ++state.last_id;
+  context.destroyed = true;
+}
+
+Stream green_stream(int sms, int cluster_blocks) {
+  const std::lock_guard lock(state.mutex);
+  CUctx_st& context = state.green_contexts.emplace_back(0, state.contexts.at(0).gpu);
+  context.gpu.sms = sms;
+  context.gpu.cluster_blocks = cluster_blocks;
+  context.default_stream = {&context, ++state.last_id};
+  return &context.default_stream;
+}
+
+void hold_events(bool hold) {
+  const std::lock_guard lock(state.mutex);
+  state.holding = hold;
+}
+
 }  // namespace hotforge::fake
 
 extern "C" HOTFORGE_API CUresult cuDriverGetVersion(int* version) {
@@ -378,5 +488,9 @@ extern "C" HOTFORGE_API CUresult cuGetProcAddress_v2(const char* symbol, void** 
   }
   HOTFORGE_DRIVER_CALLS(HOTFORGE_OFFER)
 #undef HOTFORGE_OFFER
+  if (std::string_view(symbol) == "cuCtxGetDevResource") {
+    const decltype(hotforge::driver::Api::CtxGetDevResource) function = &entry_point<CtxGetDevResource>;
+    *address = reinterpret_cast<void*>(function);
+  }
   return *address != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }

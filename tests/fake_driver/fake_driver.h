@@ -6,6 +6,7 @@
 //   FAKE_CUDA_GPUS     names from known_gpus(), joined by commas; "h100,h100" by default
 //   FAKE_CUDA_VERSION  the newest CUDA that it supports; 13000 by default. Below 13000 it loads no cubin
 //   FAKE_CUDA_MEMORY   bytes on each device; 80 GiB by default
+//   FAKE_CUDA_MAPPING  0 for devices that cannot map memory
 //   FAKE_CUDA_KERNELS  KERNEL=WHAT pairs joined by spaces, of which the last that matches counts. KERNEL is
 //   an
 //                      entry point's name or the hash128() of a cubin. WHAT is microseconds a launch (100 by
@@ -55,6 +56,9 @@ struct Record {
   int synchronisations = 0;
   int allocations = 0;
   int modules_loaded = 0;
+  int event_queries = 0;
+  /// Attempts to free or unload what a device reset had already taken.
+  int stale_releases = 0;
   /// Of all devices. reset() leaves it.
   std::size_t bytes_in_use = 0;
 };
@@ -63,5 +67,12 @@ struct Record {
 HOTFORGE_API Record record();
 /// Also mends ruined contexts.
 HOTFORGE_API void reset();
+
+/// As cudaDeviceReset.
+HOTFORGE_API void reset_device(int device);
+/// A stream of a new green context on device 0.
+HOTFORGE_API Stream green_stream(int sms, int cluster_blocks);
+/// While this is set, the events that are recorded have not passed, as if the GPU were still busy.
+HOTFORGE_API void hold_events(bool hold);
 
 }  // namespace hotforge::fake

@@ -17,8 +17,14 @@
 /// Work for the stream that it is given.
 using Node = std::function<void(CUstream_st&)>;
 
+/// Its destructor function runs when the last owner goes.
+struct CUuserObject_st {
+  std::shared_ptr<void> owner;
+};
+
 struct CUgraph_st {
   std::vector<Node> nodes;
+  std::vector<std::shared_ptr<void>> objects;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -38,7 +44,7 @@ struct CUstream_st {
   std::optional<Capture> capture;
 };
 
-/// A device and its one context.
+/// A device and its primary context, or a green context of one.
 struct CUctx_st {
   int device = 0;
   hotforge::Gpu gpu;
@@ -46,6 +52,8 @@ struct CUctx_st {
   std::size_t bytes_in_use = 0;
   bool ruined = false;
   bool hung = false;
+  /// From a reset until it is retained again.
+  bool destroyed = false;
 };
 
 struct CUfunc_st {
@@ -58,12 +66,15 @@ struct CUfunc_st {
 
 struct CUmod_st {
   CUctx_st* context = nullptr;
+  unsigned long long context_id = 0;
   hotforge::fake::Cubin cubin;
   std::map<std::string, CUfunc_st> functions;
 };
 
 struct CUevent_st {
+  CUctx_st* context = nullptr;
   double time_us = 0;
+  bool held = false;
 };
 
 namespace hotforge::fake {
@@ -71,6 +82,7 @@ namespace hotforge::fake {
 struct Allocation {
   std::size_t bytes = 0;
   CUctx_st* context = nullptr;
+  bool mapped = false;
 };
 
 struct State {
@@ -78,6 +90,8 @@ struct State {
   /// The process that started the driver.
   int process = 0;
   std::deque<CUctx_st> contexts;
+  std::deque<CUctx_st> green_contexts;
+  bool holding = false;
   std::map<CUdeviceptr, Allocation, std::greater<>> allocations;
   std::set<CUstream_st*> capturing;
   unsigned long long last_id = 0;
@@ -96,9 +110,13 @@ inline void require(bool condition, CUresult otherwise = CUDA_ERROR_INVALID_VALU
 
 inline CUctx_st& current() {
   require(!context_stack.empty(), CUDA_ERROR_INVALID_CONTEXT);
+  require(!context_stack.back()->destroyed, CUDA_ERROR_CONTEXT_IS_DESTROYED);
   require(!context_stack.back()->ruined, CUDA_ERROR_ILLEGAL_ADDRESS);
   return *context_stack.back();
 }
+
+/// Memory is the device's, whichever of its contexts allocates it.
+inline CUctx_st& current_device() { return state.contexts.at(current().device); }
 
 inline CUstream_st& stream_of(CUstream stream) {
   return stream == nullptr || stream == CU_STREAM_LEGACY ? current().default_stream : *stream;

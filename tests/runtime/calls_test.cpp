@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 
 #include <barrier>
-#include <set>
 #include <thread>
 
 #include "driver/buffer.h"
@@ -37,11 +36,6 @@ Tensor view(const driver::Buffer& buffer) { return {buffer.data(), DType::u8, {1
 class Calls : public ::testing::Test {
  protected:
   Calls() { fake::reset(); }
-
-  std::byte* scratch_of(Stream stream, int size = 8) {
-    toy({size}, stream, options);
-    return last_launch().params_as<ToyParams>().workspace;
-  }
 
   const Variable times{"FAKE_CUDA_KERNELS", "toy_2=50"};
   const driver::ContextScope scope{driver::Context::for_device(0)};
@@ -181,60 +175,16 @@ TEST_F(Calls, ASearchLeavesACaptureOnAnotherStreamValid) {
   EXPECT_EQ(last_launch().name, "toy_2");
 }
 
-TEST_F(Calls, EachStreamAndEachCaptureHasItsOwnScratch) {
-  const driver::OwnedStream a;
-  const driver::OwnedStream b;
-  std::set<std::byte*> areas{scratch_of(nullptr), scratch_of(a.get()), scratch_of(b.get())};
-  EXPECT_TRUE(areas.contains(scratch_of(a.get())));
-  for (int capture = 0; capture < 2; ++capture) {
-    std::byte* area = nullptr;
-    const driver::Graph graph(a.get(), [&] {
-      area = scratch_of(a.get());
-      EXPECT_EQ(scratch_of(a.get()), area);
-    });
-    graph.launch(a.get());
-    areas.insert(area);
-  }
-  EXPECT_EQ(areas.size(), 5);
-  for (const std::byte* area : areas) {
-    std::string counters(kCounterBytes, 'x');
-    driver::download(counters.data(), area, counters.size());
-    EXPECT_EQ(counters.find_first_not_of('\0'), std::string::npos);
-  }
-}
-
-TEST_F(Calls, OutgrownScratchStaysForWorkThatIsQueued) {
-  const std::byte* small = scratch_of(nullptr);
-  const std::byte* large = scratch_of(nullptr, 1 << 19);
-  EXPECT_EQ(driver::device_of("large", large + kCounterBytes + (1 << 19) - 1), 0);
-  EXPECT_EQ(driver::device_of("small", small), 0);
-  EXPECT_EQ(scratch_of(nullptr), large);
-}
-
-TEST_F(Calls, ThreadsThatShareAStreamDoNotShareScratchMidCall) {
-  detail::ScratchPool pool;
-  const driver::Context& context = driver::Context::current();
-  const detail::ScratchPool::Lease first(pool, context, nullptr, kCounterBytes);
-  std::thread([&] {
-    const driver::ContextScope entered(context);
-    EXPECT_NE(detail::ScratchPool::Lease(pool, context, nullptr, kCounterBytes).data(), first.data());
-  }).join();
-}
-
-TEST_F(Calls, ACallWorksAgainAfterThereWasNoRoomForScratch) {
-  {
-    const Variable full("FAKE_CUDA_MEMORY", "1000");
-    EXPECT_THAT(error_of(ErrorKind::out_of_memory, [&] { scratch_of(nullptr); }), HasSubstr("MiB free"));
-  }
-  EXPECT_NE(scratch_of(nullptr), nullptr);
-}
-
 TEST_F(Calls, TheCallersWorkspaceIsUsedOrRefused) {
   const driver::Buffer memory = buffer_on(0, 2 * kCounterBytes);
   const auto call = [&](Workspace workspace) { toy({8}, nullptr, {{}, &runtime, workspace}); };
   EXPECT_THAT(refusal([&] { call({memory.data(), 100}); }), HasSubstr("workspace.bytes is 100"));
   EXPECT_THAT(refusal([&] { call({memory.data() + 16, 100'000}); }), HasSubstr("aligned to 256"));
   EXPECT_THAT(refusal([&] { call({nullptr, 100'000}); }), HasSubstr("workspace.data"));
+  EXPECT_THAT(refusal([&] {
+                toy({.size = 8, .b = view(memory)}, nullptr, {{}, &runtime, {memory.data(), memory.size()}});
+              }),
+              AllOf(HasSubstr("workspace is"), HasSubstr("shares memory with b")));
   EXPECT_THAT(fake::record().launches, IsEmpty());
   call({memory.data(), memory.size()});
   EXPECT_EQ(last_launch().params_as<ToyParams>().workspace, memory.data());

@@ -8,8 +8,9 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <thread>
 
-#include "hotforge/error.h"
+#include "hotforge/tensor.h"
 
 namespace hotforge::testing {
 
@@ -25,6 +26,24 @@ inline std::string error_of(ErrorKind kind, const std::function<void()>& call) {
 
 inline std::string refusal(const std::function<void()>& call) {
   return error_of(ErrorKind::invalid_argument, call);
+}
+
+/// A row-major tensor at an aligned address of its own, with no memory behind it.
+inline Tensor unread(DType dtype, std::initializer_list<std::int64_t> shape, int device = -1) {
+  static std::uintptr_t place = 0;
+  place = place % 0xFFFF + 1;
+  Tensor tensor(reinterpret_cast<void*>(place << 44), dtype, shape);
+  tensor.device = device;
+  return tensor;
+}
+
+/// Waits for another thread to make the condition true. False if a minute passes first.
+inline bool eventually(const std::function<bool()>& condition) {
+  for (int tries = 0; tries < 6000; ++tries) {
+    if (condition()) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return false;
 }
 
 inline std::string read_file(const std::filesystem::path& file) {

@@ -49,7 +49,8 @@ void call_toy(const std::string& step) {
 void call_attention() {
   const driver::Buffer memory(1 << 20);
   AttentionArgs args;
-  args.q = args.k = args.v = args.out = Tensor(memory.data(), DType::bf16, {1, 512, 4, 64});
+  args.q = args.k = args.v = Tensor(memory.data(), DType::bf16, {1, 512, 4, 64});
+  args.out = Tensor(memory.data() + memory.size() / 2, DType::bf16, {1, 512, 4, 64});
   flash_attention(args);
   print_launch(prepare(args));
 }
