@@ -17,9 +17,11 @@ Mask Mask::window(int left, int right) {
   return Mask(Node{.kind = Kind::window, .a = left, .b = right});
 }
 
-Mask Mask::chunked(int size) {
+Mask Mask::chunked(int size) { return chunked(size, {}); }
+
+Mask Mask::chunked(int size, const Tensor& starts) {
   if (size < 1) refuse("chunk size is {}; pass 1 or more", size);
-  return Mask(Node{.kind = Kind::chunked, .a = size});
+  return Mask(Node{.kind = Kind::chunked, .a = size, .first = starts});
 }
 
 Mask Mask::chunked_causal(int size) { return chunked(size) & causal(); }

@@ -96,14 +96,6 @@ void expect_rows(std::string_view name, const Tensor& tensor) {
   }
 }
 
-void expect_distinct(std::string_view name, const Tensor& tensor) {
-  for (int i = 0; i < tensor.rank; ++i) {
-    if (tensor.strides[i] == 0 && tensor.shape[i] > 1 && elements(tensor) > 0) {
-      refuse("{} has stride 0 in dimension {}; an output needs its own memory for each element", name, i);
-    }
-  }
-}
-
 bool rows_aligned(const Tensor& tensor, int bytes) {
   auto bits = reinterpret_cast<std::intptr_t>(tensor.data);
   const int size = size_of(tensor.dtype);

@@ -60,9 +60,6 @@ void expect_memory(std::string_view name, const Tensor& tensor);
 /// Requires a last stride of 1.
 void expect_rows(std::string_view name, const Tensor& tensor);
 
-/// Requires that no dimension larger than 1 has stride 0, as an output must.
-void expect_distinct(std::string_view name, const Tensor& tensor);
-
 /// Whether the address and every stride but the last are non-negative multiples of `bytes`, a power of two.
 /// Strides of dimensions of size 1 do not count.
 bool rows_aligned(const Tensor& tensor, int bytes);

@@ -31,7 +31,7 @@ const driver::Context& DeviceCheck::context() const {
   return device_ < 0 ? driver::Context::current() : driver::Context::for_device(device_);
 }
 
-std::byte* checked(const Workspace& workspace, const PlanState& plan) {
+Tensor checked(const Workspace& workspace, const PlanState& plan) {
   constexpr std::uintptr_t kAlignment = 256;
   if (workspace.data == nullptr || reinterpret_cast<std::uintptr_t>(workspace.data) % kAlignment != 0) {
     refuse("workspace.data is {}; give device memory aligned to {} bytes, or an empty workspace",
@@ -41,7 +41,16 @@ std::byte* checked(const Workspace& workspace, const PlanState& plan) {
     refuse("workspace.bytes is {}, but the config {} needs {}; give that much, or an empty workspace",
            workspace.bytes, plan.resolution.config.text(), plan.workspace_bytes);
   }
-  return static_cast<std::byte*>(workspace.data);
+  return {workspace.data, DType::u8, {static_cast<std::int64_t>(plan.workspace_bytes)}};
+}
+
+void expect_loaded(const PlanState& plan) {
+  if (!plan.context->exists()) {
+    refuse(
+        "the plan was prepared in a CUDA context of device {} that has been destroyed or reset; prepare "
+        "another",
+        plan.context->device);
+  }
 }
 
 }  // namespace hotforge::detail

@@ -1,6 +1,7 @@
 // The way from any operation's public arguments to its launch.
 #pragma once
 
+#include "base/overlap.h"
 #include "runtime/engine.h"
 
 namespace hotforge::detail {
@@ -25,16 +26,26 @@ class DeviceCheck {
   int questions_ = INT32_MAX;
 };
 
-/// Checks the caller's workspace against the plan's needs.
-std::byte* checked(const Workspace& workspace, const PlanState& plan);
+/// The part of the caller's workspace that the plan uses, after a check against its needs.
+Tensor checked(const Workspace& workspace, const PlanState& plan);
+
+/// Refuses a plan whose kernel went with its context.
+void expect_loaded(const PlanState& plan);
 
 template <class Args>
 void launch(const PlanState& plan, const Args& args, Stream stream, const Workspace& workspace) {
   const auto& launcher = static_cast<const LauncherFor<Args>&>(*plan.launcher);
   const driver::ContextScope entered(*plan.context);
   if (plan.workspace_bytes == 0) return launcher.launch(args, stream, nullptr);
-  if (workspace.data != nullptr || workspace.bytes != 0)
-    return launcher.launch(args, stream, checked(workspace, plan));
+  if (workspace.data != nullptr || workspace.bytes != 0) {
+    const Tensor memory = checked(workspace, plan);
+    Written written("workspace", memory);
+    Operation<Args>::visit_tensors(args, &written,
+                                   [](void* state, std::string_view name, const Tensor& tensor) {
+                                     static_cast<const Written*>(state)->expect_apart(name, tensor);
+                                   });
+    return launcher.launch(args, stream, static_cast<std::byte*>(memory.data));
+  }
   const ScratchPool::Lease scratch(*plan.scratch, *plan.context, stream, plan.workspace_bytes);
   launcher.launch(args, stream, scratch.data());
 }
@@ -56,7 +67,7 @@ const PlanState& find_plan(const Args& args, std::optional<Stream> stream, const
   if (options.workspace.data != nullptr) {
     DeviceCheck::visit(&devices, "workspace", Tensor(options.workspace.data, DType::u8, {1}));
   }
-  key.context = &devices.context();
+  key.context = &devices.context().for_stream(stream.value_or(nullptr));
   return engine_of(options).plan_call(key, &args, options.pins, stream);
 }
 
@@ -77,6 +88,7 @@ PlanFor<Args> prepare(const Args& args, const CallOptions& options) {
 
 template <class Args>
 void hotforge::PlanFor<Args>::run(const Args& args, Stream stream, Workspace workspace) const {
+  detail::expect_loaded(state());
   detail::DeviceCheck devices(state().context->device);
   Operation<Args>::visit_tensors(args, &devices, detail::DeviceCheck::visit);
   detail::launch(state(), args, stream, workspace);

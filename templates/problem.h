@@ -65,6 +65,8 @@ struct ExerciseSetup {
   std::size_t rotate_bytes = 0;
   /// Compiles or finds a helper kernel. The module outlives the exercise.
   std::function<const driver::Module&(const jit::Source&)> load;
+  /// The most device memory that the exercise may take. Past it, making one throws ErrorKind::out_of_memory.
+  std::size_t max_bytes = SIZE_MAX;
 
   [[nodiscard]] int copies_for(std::size_t bytes) const;
 };

@@ -35,7 +35,7 @@ struct HOTFORGE_API AttentionArgs {
 
   /// [B + 1]: where each sequence's queries start in a ragged `q`.
   Tensor q_offsets;
-  /// [B]: how many queries each sequence has. Rows past that stay unwritten.
+  /// [B]: how many queries each sequence has.
   Tensor q_lengths;
   /// [B + 1]: where each sequence's keys start in ragged `k` and `v`.
   Tensor kv_offsets;
@@ -52,13 +52,13 @@ struct HOTFORGE_API AttentionArgs {
   /// Puts the first query at position 0. By default the last query is aligned with the last key.
   bool top_left = false;
 
-  /// Upper bounds on any one sequence's queries and keys (new tokens included). They choose the config.
+  /// Upper bounds on any one sequence's queries and keys (new tokens included). They only choose the config.
   /// 0 takes the bound that the shapes give.
   std::int64_t max_queries = 0;
   std::int64_t max_keys = 0;
 
   /// Optional fp32 [B, Hkv], for e4m3 `k` and `v`: what their values are multiplied by. Either size may be 1,
-  /// and either stride 0.
+  /// either stride 0, and a single value may be [1].
   Tensor k_descale;
   Tensor v_descale;
   /// The most parts that a sequence's keys are cut into, to run side by side. 1 never cuts; 0 is automatic.
@@ -66,6 +66,12 @@ struct HOTFORGE_API AttentionArgs {
   /// Gives each sequence the same bits whatever else is in the batch, and whatever has been tuned.
   /// It fixes the cuts, so `partitions` must be 0.
   bool batch_invariant = false;
+
+  /// Writes zeros to the rows of `out` that are no sequence's queries: those past a length or outside the
+  /// offsets. By default they stay unwritten.
+  bool fill_out = false;
+  /// The same for `lse`, with -inf.
+  bool fill_lse = false;
 };
 
 using AttentionPlan = PlanFor<AttentionArgs>;

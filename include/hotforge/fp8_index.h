@@ -50,6 +50,9 @@ struct HOTFORGE_API Fp8IndexArgs {
   /// 0 takes the bound that the shapes give.
   std::int64_t max_seq_len = 0;
   std::int64_t max_num_keys = 0;
+
+  /// As `fill`, and also in the rows of tokens that belong to no sequence, so that all of `out` is written.
+  bool fill_all = false;
 };
 
 using Fp8IndexPlan = PlanFor<Fp8IndexArgs>;

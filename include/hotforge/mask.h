@@ -24,7 +24,7 @@ class HOTFORGE_API Mask {
     /// A window's left and right; a chunk's size.
     int a = 0;
     int b = 0;
-    /// A key range's first and end; a materialized mask; ALiBi's slopes.
+    /// A key range's first and end; a materialized mask; ALiBi's slopes; chunks' starts.
     Tensor first;
     Tensor second;
     Functor functor;
@@ -38,6 +38,8 @@ class HOTFORGE_API Mask {
   static Mask window(int left, int right);
   /// j / size == p / size.
   static Mask chunked(int size);
+  /// The same with j and p counted from starts[b], an int32 [B], as for a cache that is padded on the left.
+  static Mask chunked(int size, const Tensor& starts);
   static Mask chunked_causal(int size);
   /// first[b] <= j < end[b], for left and right padding. Each is int32 [B], and either may be absent.
   static Mask key_range(const Tensor& first, const Tensor& end);

@@ -21,8 +21,11 @@ Mask read_mask(Call& call) {
   if (call.flag("causal") && sides.second >= Mask::kUnlimited) sides.second = 0;
   Mask result = Mask::window(sides.first, sides.second);
   // The order is compiled in. This one is that of Mask::chunked_causal, and so of pre-warmed kernels.
+  const Tensor starts = call.tensor("chunk_starts");
   if (const nb::handle chunk = call.object("chunk")) {
-    result = Mask::chunked(convert<int>("chunk", chunk, "a whole number")) & result;
+    result = Mask::chunked(convert<int>("chunk", chunk, "a whole number"), starts) & result;
+  } else if (starts) {
+    refuse("chunk_starts is given without chunk; pass the chunks' size too");
   }
   if (const Tensor first = call.tensor("first_keys")) result = result & Mask::key_range(first, {});
   if (const Tensor slopes = call.tensor("alibi_slopes")) result = result & Mask::alibi(slopes);
@@ -83,6 +86,8 @@ struct Attention {
       args.partitions = convert<int>("partitions", partitions, "a whole number");
     }
     args.batch_invariant = call.flag("batch_invariant");
+    args.fill_out = call.flag("fill_out") || !call.object("out");
+    args.fill_lse = call.flag("fill_lse") || !call.object("lse");
 
     const nb::handle dtype = call.object("out_dtype");
     if (dtype && call.object("out"))
@@ -132,10 +137,11 @@ void bind_attention(nb::module_& module) {
   bind_call<Attention>(
       module, "flash_attention", flash_attention,
       "softmax(scale * q k^T + mask) v, for q [B, Sq, H, D] and k, v [B, Sk, Hkv, D].\n\n"
-      "Keywords: causal, window, chunk, first_keys, alibi_slopes, mask, top_left; scale, softcap, sinks;\n"
-      "q_offsets, q_lengths, kv_offsets, kv_lengths, slot_table, page_table, lengths_exclude_new,\n"
-      "new_key_offsets, max_queries, max_keys; out, out_dtype, lse, return_lse;\n"
-      "k_descale, v_descale, partitions, batch_invariant; stream, config, runtime, workspace.");
+      "Keywords: causal, window, chunk, chunk_starts, first_keys, alibi_slopes, mask, top_left;\n"
+      "scale, softcap, sinks; q_offsets, q_lengths, kv_offsets, kv_lengths, slot_table, page_table,\n"
+      "lengths_exclude_new, new_key_offsets, max_queries, max_keys; out, out_dtype, lse, return_lse,\n"
+      "fill_out, fill_lse; k_descale, v_descale, partitions, batch_invariant;\n"
+      "stream, config, runtime, workspace.");
   bind_call<Attention>(module, "mha_sm90", mha_sm90,
                        "flash_attention held to the Hopper kernel: where that does not apply, an error.");
   bind_plan<Attention>(module, "prepare_attention", "AttentionPlan");

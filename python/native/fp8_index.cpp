@@ -24,6 +24,7 @@ struct Fp8Index {
     args.key_ends = call.tensor("key_ends");
     args.relative = call.flag("relative");
     args.fill = call.flag("fill");
+    args.fill_all = call.flag("fill_all") || !call.object("out");
     args.max_seq_len = call.integer("max_seq_len");
     args.max_num_keys = call.integer("max_num_keys");
 
@@ -44,10 +45,10 @@ void bind_fp8_index(nb::module_& module) {
       module, "fp8_index", fp8_index,
       "out[t, j] = k_s[j] * sum_h q_s[t, h] * max(dot(q[t, h], k[j]), 0), over each token's own sequence:\n"
       "(q, q_s, k, k_s=None, valid_length=None, cache_row_offsets=None).\n\n"
-      "A new result has max_num_keys columns, or as many as a sequence could have keys. Columns that get\n"
-      "no score are uninitialised unless fill is set.\n\n"
-      "Keywords: page_table, key_lengths; causal, key_starts, key_ends, relative, fill; max_seq_len,\n"
-      "max_num_keys; out; stream, config, runtime, workspace.");
+      "A new result has max_num_keys columns, or as many as a sequence could have keys, and -inf wherever\n"
+      "it gets no score. In your own out, such places stay unwritten unless fill or fill_all is set.\n\n"
+      "Keywords: page_table, key_lengths; causal, key_starts, key_ends, relative, fill, fill_all;\n"
+      "max_seq_len, max_num_keys; out; stream, config, runtime, workspace.");
   bind_plan<Fp8Index>(module, "prepare_fp8_index", "Fp8IndexPlan");
 }
 

@@ -124,6 +124,7 @@ void for_each_bucket(const Case& item,
   if (item.limits.empty()) return;
 
   Json object = write_case(*item.problem, item.id);
+  object.erase("max_keys");
   std::set<std::string> seen{identity(*item.problem)};
   const auto visit_with = [&](const char* key, Json value) {
     object[key] = std::move(value);
@@ -145,10 +146,11 @@ void for_each_bucket(const Case& item,
   const int most_tokens = item.limits.at("tokens");
   const int most_keys = item.limits.at("keys");
   for (const int sequences : ladder(1, item.limits.at("sequences"))) {
-    for (const int longest : ladder(1, std::min(most_tokens, most_keys))) {
+    for (const int longest : ladder(1, most_tokens)) {
       const auto full =
           static_cast<int>(std::min<std::int64_t>(std::int64_t{sequences} * longest, most_tokens));
-      for (const int keys : ladder(longest, most_keys)) {
+      // There may be fewer keys than queries, as in cross attention.
+      for (const int keys : ladder(1, most_keys)) {
         for (const int tokens : ladder(longest, full)) {
           visit_with("batch", write_batch(batch_of(sequences, longest, tokens, keys)));
         }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "templates/attention/mask_expression.h"
 
@@ -119,6 +120,7 @@ void check_descale(std::string_view name, const Tensor& descale, const Tensor& k
   if (!descale) return;
   if (k.dtype != DType::e4m3)
     refuse("{} is given, but k and v are {}, not e4m3; drop it", name, to_string(k.dtype));
+  if (descale.rank == 1 && descale.shape[0] == 1) return expect(name, descale, {DType::f32}, {1}, "[1]");
   expect(name, descale, {DType::f32},
          {descale.shape[0] == 1 ? 1 : batch, descale.shape[1] == 1 ? 1 : from_end(k, 2)}, "[B, Hkv]");
 }
@@ -140,6 +142,20 @@ void check_scalars(const AttentionArgs& args) {
   }
 }
 
+// There are rows to fill, but no sequence. Kernels need one, so one with no queries stands in.
+bool is_all_padding(const AttentionArgs& args) {
+  return args.q_offsets && args.q_offsets.shape[0] == 1 && (args.fill_out || args.fill_lse);
+}
+
+void check_overlap(const AttentionArgs& args) {
+  const Written out("out", args.out);
+  const Written lse("lse", args.lse);
+  for_each_tensor(args, [&](std::string_view name, const Tensor& tensor) {
+    out.expect_apart(name, tensor);
+    lse.expect_apart(name, tensor);
+  });
+}
+
 bool is_aligned(const Tensor& tensor) {
   return from_end(tensor, 1) * size_of(tensor.dtype) % 16 == 0 &&
          (elements(tensor) == 0 || rows_aligned(tensor, 16));
@@ -149,7 +165,7 @@ const u32* indices(const Tensor& tensor) { return tensor ? static_cast<const u32
 
 Descale descale_of(const Tensor& tensor) {
   if (!tensor) return {};
-  const auto stride = [&](int i) { return tensor.shape[i] == 1 ? 0 : tensor.strides[i]; };
+  const auto stride = [&](int i) { return i >= tensor.rank || tensor.shape[i] == 1 ? 0 : tensor.strides[i]; };
   return {static_cast<const float*>(tensor.data), stride(0), stride(1)};
 }
 
@@ -178,7 +194,7 @@ Call check_call(const AttentionArgs& args) {
   check_descale("k_descale", args.k_descale, args.k, sizes.batch);
   check_descale("v_descale", args.v_descale, args.k, sizes.batch);
 
-  const std::int64_t rows = from_end(args.q, 3);
+  const std::int64_t rows = call.query_room = from_end(args.q, 3);
   sizes.queries = args.max_queries > 0 ? std::min(args.max_queries, rows) : rows;
   sizes.keys = args.max_keys > 0 ? std::min(args.max_keys, key_room) : key_room;
   sizes.total_queries = std::min(sizes.batch * sizes.queries, args.q_offsets ? rows : sizes.batch * rows);
@@ -186,6 +202,7 @@ Call check_call(const AttentionArgs& args) {
   expect_at_most("q", args.q, "rows over all heads",
                  (args.q_offsets ? rows + sizes.batch : rows * sizes.batch) * heads, kMaxRows);
   check_mask(args.mask, sizes, heads);
+  if (is_all_padding(args)) sizes = {1, rows, sizes.keys, rows};
 
   call.variant = {
       .dtype = args.q.dtype,
@@ -219,6 +236,7 @@ Call check_call(const AttentionArgs& args, const Variant& compiled) {
     refuse("the arguments are \"{}\" but the plan is for \"{}\"; prepare another plan",
            describe(call.variant), describe(compiled));
   }
+  check_overlap(args);
   return call;
 }
 
@@ -266,6 +284,14 @@ void fill_params(const AttentionArgs& args, const Call& call, AttentionParams& p
   p.sinks_are_fp32 = args.sinks.dtype == DType::f32;
   p.lengths_exclude_new = args.lengths_exclude_new;
   p.top_left = args.top_left;
+  const bool padded = args.q_offsets || args.q_lengths;
+  p.fill_out = padded && args.fill_out;
+  p.fill_lse = padded && args.fill_lse && args.lse;
+  if (is_all_padding(args)) {
+    p.q_offsets = p.q_lengths = p.kv_offsets = p.kv_lengths = p.new_key_offsets = p.slot_table = nullptr;
+    p.k_descale = p.v_descale = {};
+    p.fewest_queries = kMaxLength + 1;
+  }
   fill_mask_words(args.mask, p.mask);
 }
 

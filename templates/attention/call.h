@@ -64,7 +64,10 @@ struct Sizes {
 
 struct Call {
   Variant variant;
+  /// By the caller's bounds, which may be wrong.
   Sizes sizes;
+  /// The most queries that a sequence has room for.
+  std::int64_t query_room = 0;
 
   /// A call with no queries has nothing to launch.
   [[nodiscard]] bool empty() const { return sizes.total_queries == 0; }
@@ -73,8 +76,37 @@ struct Call {
 /// Refuses bad arguments.
 Call check_call(const AttentionArgs& args);
 
-/// Also refuses a call that a kernel compiled for `compiled` cannot run.
+/// For a launch. Also refuses a call that a kernel compiled for `compiled` cannot run, and outputs that share
+/// memory with other tensors.
 Call check_call(const AttentionArgs& args, const Variant& compiled);
+
+/// Visits those that are present.
+template <class Visit>
+void for_each_tensor(const AttentionArgs& args, const Visit& visit) {
+  const auto see = [&](std::string_view name, const Tensor& tensor) {
+    if (tensor) visit(name, tensor);
+  };
+  see("q", args.q);
+  see("k", args.k);
+  see("v", args.v);
+  see("out", args.out);
+  see("lse", args.lse);
+  see("sinks", args.sinks);
+  see("q_offsets", args.q_offsets);
+  see("q_lengths", args.q_lengths);
+  see("kv_offsets", args.kv_offsets);
+  see("kv_lengths", args.kv_lengths);
+  see("slot_table", args.slot_table);
+  see("page_table", args.page_table);
+  see("new_key_offsets", args.new_key_offsets);
+  see("k_descale", args.k_descale);
+  see("v_descale", args.v_descale);
+  for (const Mask::Node& node : args.mask.nodes()) {
+    see("the mask's tensor", node.first);
+    see("the mask's tensor", node.second);
+    for (const Functor::Field& field : node.functor.fields()) see(field.name, field.tensor);
+  }
+}
 
 /// For arguments that check_call accepted.
 void fill_params(const AttentionArgs& args, const Call& call, AttentionParams& params);

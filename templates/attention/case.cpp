@@ -5,6 +5,7 @@
 #include "base/tensor.h"
 #include "templates/attention/problem.h"
 #include "templates/functor_case.h"
+#include "templates/key_bound.h"
 
 namespace hotforge::attention {
 namespace {
@@ -31,7 +32,10 @@ Mask read_expression(const Json& object, int depth) {
     node.a = reader.integer("left", Mask::kUnlimited, kAnyInt, Mask::kUnlimited);
     node.b = reader.integer("right", Mask::kUnlimited, kAnyInt, Mask::kUnlimited);
   }
-  if (kind == Kind::chunked) node.a = reader.integer("size", 1, kAnyInt);
+  if (kind == Kind::chunked) {
+    node.a = reader.integer("size", 1, kAnyInt);
+    if (!reader.flag("starts")) node.first = {};
+  }
   if (kind == Kind::tensor) {
     node.first.dtype =
         reader.dtype("dtype", {DType::boolean, DType::bf16, DType::f16, DType::f32}, DType::boolean);
@@ -54,7 +58,9 @@ Json write_expression(const Mask& mask) {
     switch (node.kind) {
       case Kind::causal: return {{"kind", "causal"}};
       case Kind::window: return {{"kind", "window"}, {"left", node.a}, {"right", node.b}};
-      case Kind::chunked: return {{"kind", "chunked"}, {"size", node.a}};
+      case Kind::chunked:
+        if (node.first) return {{"kind", "chunked"}, {"size", node.a}, {"starts", true}};
+        return {{"kind", "chunked"}, {"size", node.a}};
       case Kind::key_range: return {{"kind", "key_range"}};
       case Kind::tensor: return {{"kind", "tensor"}, {"dtype", to_string(node.first.dtype)}};
       case Kind::alibi: return {{"kind", "alibi"}};
@@ -133,6 +139,7 @@ std::shared_ptr<const Problem> read_case(CaseReader& reader) {
   }
   scenario.batch = reader.batch("batch");
   check_batch(scenario.batch, v.heads);
+  scenario.max_keys = read_max_keys(reader, scenario.batch, kMaxLength);
   scenario.softcap = static_cast<float>(reader.real("softcap", 0, 1e29, 0));
   v.softcap = scenario.softcap != 0;
   scenario.sinks = reader.flag("sink");
@@ -163,6 +170,7 @@ void AttentionProblem::write_case(Json& object) const {
   if (scenario_.lse) object["lse"] = true;
   if (scenario_.partitions != 0) object["partitions"] = scenario_.partitions;
   if (v.batch_invariant) object["batch_invariant"] = true;
+  if (scenario_.max_keys > longest_keys(scenario_.batch)) object["max_keys"] = scenario_.max_keys;
   object["batch"] = write_batch(scenario_.batch);
 }
 

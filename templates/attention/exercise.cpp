@@ -38,7 +38,11 @@ class AttentionExercise final : public Exercise {
   AttentionExercise(const AttentionProblem& problem, const ExerciseSetup& setup)
       : rig_(setup), stream_(setup.stream), variant_(problem.compiled()) {
     const AttentionArgs first = make_arguments(problem);
-    sets_.assign(setup.copies_for(static_cast<std::size_t>(problem.work().bytes)), first);
+    // Under a window, a call reads only a little of what each copy takes.
+    const std::size_t held = (elements(first.k) + elements(first.v)) * size_of(first.k.dtype);
+    sets_.assign(std::min(setup.copies_for(static_cast<std::size_t>(problem.work().bytes)),
+                          setup.copies_for(held / 8)),
+                 first);
     for (std::size_t i = 1; i < sets_.size(); ++i) {
       for (Tensor* tensor : {&sets_[i].q, &sets_[i].k, &sets_[i].v, &sets_[i].out})
         *tensor = rig_.clone(*tensor);
@@ -106,6 +110,7 @@ class AttentionExercise final : public Exercise {
     args.out = rig_.output(variant_.out_dtype, joined(rows, {variant_.heads, variant_.value_depth}));
     if (scenario.lse) args.lse = rig_.output(DType::f32, lse);
 
+    args.max_keys = std::max<std::int64_t>(sizes.keys, scenario.max_keys);
     const Shape key_rows = place_keys(args, scenario.operand, keys, sizes.keys);
     args.k = rig_.random(variant_.kv_dtype(), joined(key_rows, {variant_.kv_heads, variant_.depth}));
     args.v = rig_.random(variant_.kv_dtype(), joined(key_rows, {variant_.kv_heads, variant_.value_depth}));
@@ -113,10 +118,10 @@ class AttentionExercise final : public Exercise {
       if (variant_.e4m3_kv) *descale = rig_.random(DType::f32, {sizes.batch, variant_.kv_heads}, 0.1F, 0.8F);
     }
     if (scenario.sinks) args.sinks = rig_.random(DType::f32, {variant_.heads});
-    args.mask = transform(problem.mask(), [&](const Mask::Node& node) { return stand_in(node, sizes); });
+    args.mask = transform(problem.mask(),
+                          [&](const Mask::Node& node) { return stand_in(node, sizes, args.max_keys); });
     args.softcap = scenario.softcap;
     args.max_queries = sizes.queries;
-    args.max_keys = sizes.keys;
     args.partitions = scenario.partitions;
     args.batch_invariant = variant_.batch_invariant;
     return args;
@@ -131,16 +136,17 @@ class AttentionExercise final : public Exercise {
       args.kv_offsets = rig_.integers(total <= kMaxLength ? offsets_of(keys) : std::vector<int>(batch + 1));
       return {total};
     }
-    if (operand != Operand::dense || std::count(keys.begin(), keys.end(), longest) != batch) {
+    if (operand != Operand::dense || std::count(keys.begin(), keys.end(), args.max_keys) != batch) {
       args.kv_lengths = rig_.integers(keys);
     }
     if (operand == Operand::continuous) args.slot_table = rig_.integers(shuffled(batch));
     if (operand != Operand::paged) return {batch, longest};
 
-    const auto width = ceil_div<std::int64_t>(longest, variant_.page);
+    const auto width = ceil_div<std::int64_t>(args.max_keys, variant_.page);
     std::int64_t pages = 0;
     for (const int length : keys) pages += ceil_div(length, variant_.page);
     const std::vector<int> order = shuffled(pages);
+    rig_.expect_room(batch * width * sizeof(int));
     std::vector<int> table(batch * width);
     auto next = order.begin();
     for (std::int64_t b = 0; b < batch; ++b) {
@@ -152,15 +158,17 @@ class AttentionExercise final : public Exercise {
     return {pages, variant_.page};
   }
 
-  Mask stand_in(const Mask::Node& node, const Sizes& sizes) {
+  Mask stand_in(const Mask::Node& node, const Sizes& sizes, std::int64_t bound) {
     switch (node.kind) {
+      case Mask::Kind::chunked:
+        return Mask::chunked(node.a, node.first ? rig_.zeros(DType::i32, {sizes.batch}) : Tensor());
       case Mask::Kind::key_range: return Mask::key_range(rig_.zeros(DType::i32, {sizes.batch}), {});
       case Mask::Kind::alibi: return Mask::alibi(rig_.random(DType::f32, {variant_.heads}, 0.002F, 0.01F));
       case Mask::Kind::custom: return Mask::custom(rig_.stand_in(node.functor, sizes.keys + sizes.queries));
       case Mask::Kind::tensor: {
         // Each row is the previous one shifted, which saves the memory of a full matrix.
-        const Tensor line = rig_.random(node.first.dtype, {sizes.queries + sizes.keys + 1});
-        return Mask::tensor(Tensor(line.data, line.dtype, {1, sizes.queries, sizes.keys}, {0, 1, 1}));
+        const Tensor line = rig_.random(node.first.dtype, {sizes.queries + bound + 1});
+        return Mask::tensor(Tensor(line.data, line.dtype, {1, sizes.queries, bound}, {0, 1, 1}));
       }
       default: return mask_of(node);
     }

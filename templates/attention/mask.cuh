@@ -113,6 +113,21 @@ struct Chunked : Unmasked {
   }
 };
 
+/// Words: those of Chunked, then the address of the key at which one of each sequence's chunks starts.
+template <int kWord>
+struct ShiftedChunks : Unmasked {
+  static constexpr bool kBoundsBelow = true;
+  HF_INLINE static Range range(const u64* words, int batch, int position) {
+    const auto size = static_cast<int>(words[kWord]);
+    const int start = bounded(bit_cast<const u32*>(words[kWord + 1])[batch], kMaxLength);
+    // Key 0 lies this far into its chunk.
+    const int shift = (size - start % size) % size;
+    if (position + shift < 0) return {0, 0};
+    const int begin = position - (position + shift) % size;
+    return {begin, begin + size};
+  }
+};
+
 /// Words: the addresses of each sequence's first key and end, or null.
 template <int kWord>
 struct KeyRange : Unmasked {

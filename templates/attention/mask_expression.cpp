@@ -50,7 +50,8 @@ u64* fill_words(const Mask::Node& node, u64* words) {
   const Tensor& tensor = node.first;
   switch (node.kind) {
     case Kind::window: return put({u64(limited(node.a)), u64(limited(node.b))});
-    case Kind::chunked: return put({u64(limited(node.a))});
+    case Kind::chunked:
+      return tensor ? put({u64(limited(node.a)), address(tensor)}) : put({u64(limited(node.a))});
     case Kind::key_range: return put({address(tensor), address(node.second)});
     case Kind::alibi: return put({address(tensor), tensor.rank == 2 ? stride(tensor, 0) : 0});
     case Kind::tensor: {
@@ -71,6 +72,11 @@ u64* fill_words(const Mask::Node& node, u64* words) {
 }  // namespace
 
 void check_mask(const Mask& mask, const Sizes& sizes, std::int64_t heads) {
+  const auto expect_keys = [&](std::string_view name, const Tensor& keys) {
+    if (!keys) return;
+    expect(name, keys, kIndices, {sizes.batch}, "[B]");
+    expect_rows(name, keys);
+  };
   for (const Mask::Node& node : mask.nodes()) {
     if (node.kind == Kind::tensor) check_materialized(node.first, sizes, heads);
     if (node.kind == Kind::alibi) {
@@ -79,13 +85,10 @@ void check_mask(const Mask& mask, const Sizes& sizes, std::int64_t heads) {
           : expect("the ALiBi slopes", node.first, {DType::f32}, {heads}, "[H]");
       expect_rows("the ALiBi slopes", node.first);
     }
+    if (node.kind == Kind::chunked) expect_keys("the chunks' starts", node.first);
     if (node.kind == Kind::key_range) {
-      for (const Tensor* bound : {&node.first, &node.second}) {
-        if (!*bound) continue;
-        const std::string_view name = bound == &node.first ? "the key range's first" : "the key range's end";
-        expect(name, *bound, kIndices, {sizes.batch}, "[B]");
-        expect_rows(name, *bound);
-      }
+      expect_keys("the key range's first", node.first);
+      expect_keys("the key range's end", node.second);
     }
   }
 }
@@ -93,8 +96,9 @@ void check_mask(const Mask& mask, const Sizes& sizes, std::int64_t heads) {
 std::uint64_t mask_digest(const Mask& mask) {
   std::uint64_t digest = 0;
   for (const Mask::Node& node : mask.nodes()) {
-    const std::array<char, 2> kind{static_cast<char>(node.kind),
-                                   node.kind == Kind::tensor ? static_cast<char>(node.first.dtype) : '\0'};
+    const std::array<char, 3> kind{static_cast<char>(node.kind),
+                                   node.kind == Kind::tensor ? static_cast<char>(node.first.dtype) : '\0',
+                                   static_cast<char>(node.kind == Kind::chunked && node.first)};
     digest = hash64({kind.data(), kind.size()}, digest + node.functor.digest());
   }
   return digest;
@@ -105,7 +109,7 @@ std::string mask_text(const Mask& mask) {
     switch (node.kind) {
       case Kind::causal: return "causal";
       case Kind::window: return "window";
-      case Kind::chunked: return "chunked";
+      case Kind::chunked: return node.first ? "chunked:starts" : "chunked";
       case Kind::key_range: return "key_range";
       case Kind::tensor: return fmt::format("tensor:{}", to_string(node.first.dtype));
       case Kind::alibi: return "alibi";
@@ -132,7 +136,7 @@ void write_mask(SourceWriter& writer, const Mask& mask) {
     switch (node.kind) {
       case Kind::causal: return "Causal";
       case Kind::window: return fmt::format("Window<{}>", word);
-      case Kind::chunked: return fmt::format("Chunked<{}>", word);
+      case Kind::chunked: return fmt::format("{}<{}>", node.first ? "ShiftedChunks" : "Chunked", word);
       case Kind::key_range: return fmt::format("KeyRange<{}>", word);
       case Kind::tensor: return fmt::format("Materialized<{}, {}>", word, device_type(node.first.dtype));
       case Kind::alibi: return fmt::format("Alibi<{}>", word);
@@ -153,7 +157,7 @@ Mask mask_of(const Mask::Node& node) {
   switch (node.kind) {
     case Kind::causal: return Mask::causal();
     case Kind::window: return Mask::window(node.a, node.b);
-    case Kind::chunked: return Mask::chunked(node.a);
+    case Kind::chunked: return Mask::chunked(node.a, node.first);
     case Kind::key_range: return Mask::key_range(node.first, node.second);
     case Kind::tensor: return Mask::tensor(node.first);
     case Kind::alibi: return Mask::alibi(node.first);

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "templates/attention/call.h"
 #include "templates/attention/merge.cuh"
@@ -50,6 +51,20 @@ MergeParams check_merge(const MergeArgs& args) {
   return params;
 }
 
+void check_overlap(const MergeArgs& args) {
+  const Written out("out", args.out);
+  const Written lse("out_lse", args.out_lse);
+  out.expect_apart("out_lse", args.out_lse);
+  for (const auto& [name, values] : {std::pair{"a", &args.a}, {"b", &args.b}}) {
+    out.expect_apart_or_same(name, *values);
+    lse.expect_apart(name, *values);
+  }
+  for (const auto& [name, input] : {std::pair{"a_lse", &args.a_lse}, {"b_lse", &args.b_lse}}) {
+    out.expect_apart(name, *input);
+    lse.expect_apart_or_same(name, *input);
+  }
+}
+
 class MergeLauncher final : public LauncherFor<MergeArgs> {
  public:
   MergeLauncher(DType dtype, const Gpu& gpu, const driver::Module& module)
@@ -61,6 +76,7 @@ class MergeLauncher final : public LauncherFor<MergeArgs> {
       refuse("a is {} but the plan is for {}; prepare another plan", to_string(args.a.dtype),
              to_string(dtype_));
     }
+    check_overlap(args);
     const auto blocks =
         static_cast<unsigned>(ceil_div<std::int64_t>(elements(args.a_lse), kMergeThreads / 32));
     if (blocks > 0) kernel_.launch({{blocks, 1, 1}, kMergeThreads, 1, programmatic_}, stream, &params);

@@ -34,7 +34,7 @@ struct MergeWeights {
 
 HF_INLINE MergeWeights merge_weights(float a_lse, float b_lse) {
   const float top = most(a_lse, b_lse);
-  if (top == -kInfinity) return {0.0F, 0.0F, top};
+  if (a_lse == -kInfinity && b_lse == -kInfinity) return {0.0F, 0.0F, top};
   const float a = expf(a_lse - top);
   const float b = expf(b_lse - top);
   return {a / (a + b), b / (a + b), top + logf(a + b)};

@@ -64,6 +64,9 @@ struct AttentionParams {
   bool sinks_are_fp32;
   bool lengths_exclude_new;
   bool top_left;
+  /// Set only where there can be padding.
+  bool fill_out;
+  bool fill_lse;
   u64 mask[kMaskWords];
 };
 
@@ -82,6 +85,21 @@ struct Sequence {
 /// Device-side lengths, offsets and slots are clamped to their tensors, so a wrong one cannot make a kernel
 /// touch other memory. Values are unsigned as well as signed; those from 2^31 up count as negative.
 HF_INLINE int bounded(u32 value, int limit) { return clamped(static_cast<int>(value), 0, limit); }
+
+/// By bisection, the last of `count` indices whose rising `start(index)` is at most `value`; or else 0.
+template <class T, class Start>
+HF_INLINE T last_at_most(T count, T value, Start start) {
+  T low = 0;
+  for (T end = count; end - low > 1;) {
+    const T middle = (low + end) / 2;
+    if (start(middle) <= value) {
+      low = middle;
+    } else {
+      end = middle;
+    }
+  }
+  return low;
+}
 
 HF_INLINE Sequence sequence_of(const AttentionParams& p, int b) {
   Sequence sequence{p.q_rows, p.kv_rows, 0, 0, b, 0};

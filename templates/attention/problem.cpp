@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "templates/attention/decode/family.h"
 #include "templates/functor_case.h"
+#include "templates/key_bound.h"
 
 namespace hotforge::attention {
 namespace {
@@ -42,6 +43,16 @@ std::vector<BatchGroup> typical_batch(const Sizes& sizes) {
   add(rest % others, rest / others + 1);
   add(others - rest % others, rest / others);
   return batch;
+}
+
+std::vector<BatchGroup> batch_to_tune(const AttentionArgs& args, const Call& call) {
+  std::vector<BatchGroup> batch = typical_batch(call.sizes);
+  if (!args.kv_lengths && !args.kv_offsets) return batch;
+  const Variant& v = call.variant;
+  return likely_lengths(std::move(batch),
+                        {.keys = args.k.shape[0] * (args.kv_offsets ? 1 : args.k.shape[1]),
+                         .bytes_each = v.kv_heads * (v.depth + v.value_depth) * size_of(v.kv_dtype()),
+                         .padded = !args.kv_offsets && !args.page_table});
 }
 
 std::span<const AttentionFamily* const> families_for(const Variant& variant, const Sizes& sizes) {
@@ -86,6 +97,7 @@ AttentionProblem::AttentionProblem(const Variant& variant, const Mask& mask, Sce
       mask_(without_memory(mask)),
       scenario_(std::move(scenario)),
       sizes_(rounded(sizes_of(scenario_.batch))) {
+  sizes_.keys = std::max(sizes_.keys, Bucket::round(scenario_.max_keys));
   variant_.mask = mask_digest(mask_);
 }
 
@@ -174,8 +186,9 @@ namespace hotforge {
 
 template <>
 Signature Operation<AttentionArgs>::signature(const AttentionArgs& args) {
-  const auto [v, exact] = attention::check_call(args);
-  const attention::Sizes sizes = attention::rounded(exact);
+  const attention::Call call = attention::check_call(args);
+  const attention::Variant& v = call.variant;
+  const attention::Sizes sizes = attention::rounded(call.sizes);
   return {std::int64_t(v.dtype),
           std::int64_t(v.out_dtype),
           v.heads,
@@ -207,35 +220,14 @@ std::shared_ptr<const Problem> Operation<AttentionArgs>::problem(const Attention
                                             : Operand::dense;
   return std::make_shared<attention::AttentionProblem>(
       call.variant, args.mask,
-      attention::Scenario{operand, attention::typical_batch(call.sizes), args.softcap, bool(args.sinks),
-                          bool(args.lse), args.partitions});
+      attention::Scenario{operand, attention::batch_to_tune(args, call), args.softcap, bool(args.sinks),
+                          bool(args.lse), args.partitions, static_cast<int>(call.sizes.keys)});
 }
 
 template <>
 void Operation<AttentionArgs>::visit_tensors(const AttentionArgs& args, void* state, TensorVisitor visit) {
-  const auto see = [&](std::string_view name, const Tensor& tensor) {
-    if (tensor) visit(state, name, tensor);
-  };
-  see("q", args.q);
-  see("k", args.k);
-  see("v", args.v);
-  see("out", args.out);
-  see("lse", args.lse);
-  see("sinks", args.sinks);
-  see("q_offsets", args.q_offsets);
-  see("q_lengths", args.q_lengths);
-  see("kv_offsets", args.kv_offsets);
-  see("kv_lengths", args.kv_lengths);
-  see("slot_table", args.slot_table);
-  see("page_table", args.page_table);
-  see("new_key_offsets", args.new_key_offsets);
-  see("k_descale", args.k_descale);
-  see("v_descale", args.v_descale);
-  for (const Mask::Node& node : args.mask.nodes()) {
-    see("the mask's tensor", node.first);
-    see("the mask's tensor", node.second);
-    for (const Functor::Field& field : node.functor.fields()) see(field.name, field.tensor);
-  }
+  attention::for_each_tensor(
+      args, [&](std::string_view name, const Tensor& tensor) { visit(state, name, tensor); });
 }
 
 }  // namespace hotforge

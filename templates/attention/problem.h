@@ -23,6 +23,8 @@ struct Scenario {
   bool lse = false;
   /// As in AttentionArgs. Launchers take the count from there, as a plan may be run with another.
   int partitions = 0;
+  /// The call's bound, where it is above the batch's lengths.
+  int max_keys = 0;
 };
 
 class AttentionProblem final : public Problem {

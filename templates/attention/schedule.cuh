@@ -37,15 +37,7 @@ HF_INLINE Stretch stretch_at(const AttentionParams& p, Tiling tiling, u32 slot) 
   const auto start = [&](u32 b) {
     return static_cast<u32>(bounded(p.q_offsets[b], p.q_rows)) / tiling.tokens + b;
   };
-  u32 batch = 0;
-  for (u32 end = p.batch; end - batch > 1;) {
-    const u32 middle = (batch + end) / 2;
-    if (start(middle) <= slot) {
-      batch = middle;
-    } else {
-      end = middle;
-    }
-  }
+  const u32 batch = last_at_most<u32>(p.batch, slot, start);
   const u32 begin = start(batch);
   const u32 end = start(batch + 1);
   return {batch, 1, begin, begin <= slot && slot < end ? end - begin : 0};

@@ -1,5 +1,6 @@
 // Checks a call's arguments, and turns them into a problem or into kernel parameters.
 #include "base/error.h"
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "templates/fp4_gemv/problem.h"
 
@@ -31,12 +32,18 @@ void expect_matrix(std::string_view name, const Tensor& tensor, std::initializer
 void check_output(const Fp4GemvArgs& args, std::int64_t m, std::int64_t n) {
   if (!args.out && args.epilogue) return;
   expect_matrix("out", args.out, kFloats, m, n, "[M, N]");
-  if (m > 1 && std::abs(args.out.strides[0]) < n) {
-    refuse("out has a row stride of {} for rows of {}; an output needs its own memory for each element",
-           args.out.strides[0], n);
-  }
-  if (args.out.data == args.a.data && elements(args.out) != 0 && elements(args.a) != 0)
-    refuse("out starts at {}, as a does; give the output its own memory", args.out.data);
+  expect_distinct("out", args.out);
+}
+
+// An epilogue's tensors are left out: only its code knows which of their elements it touches.
+void check_overlap(const Fp4GemvArgs& args) {
+  const Written out("out", args.out);
+  out.expect_apart("a", args.a);
+  out.expect_apart("packed", args.packed);
+  out.expect_apart("scales", args.scales);
+  out.expect_apart("global_scale", args.global_scale);
+  out.expect_apart("bias", args.bias);
+  out.expect_apart_or_same("residual", args.residual);
 }
 
 }  // namespace
@@ -81,6 +88,7 @@ Params params_for(const Fp4GemvArgs& args, const Variant& planned) {
     refuse("the call is \"{}\" but the plan is for \"{}\"; prepare another plan", describe(given),
            describe(planned));
   }
+  check_overlap(args);
   Params params{.a = matrix_of(args.a),
                 .packed = matrix_of(args.packed),
                 .scales = matrix_of(args.scales),

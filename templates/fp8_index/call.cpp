@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/overlap.h"
 #include "base/tensor.h"
 
 namespace hotforge::indexer {
@@ -152,7 +153,8 @@ Call check_call(const Fp8IndexArgs& args) {
   read_sequences(args, p);
   p.causal = args.causal;
   p.relative = args.relative && args.key_starts;
-  p.fill = args.fill;
+  p.fill = args.fill || args.fill_all;
+  p.fill_padding = args.fill_all;
 
   const std::int64_t reach = p.relative ? p.capacity : std::min(p.capacity, p.columns);
   if (p.tokens * std::max<std::int64_t>(reach, p.columns) > kMaxPairs) {
@@ -164,6 +166,12 @@ Call check_call(const Fp8IndexArgs& args) {
   call.variant = {args.q.dtype, p.heads, p.depth, args.page_table ? p.page : 0, aligned};
   call.sizes = {p.batch, bound("max_seq_len", args.max_seq_len, ceil_div(p.tokens, std::max(p.batch, 1))),
                 bound("max_num_keys", args.max_num_keys, reach)};
+  if (p.batch == 0 && args.fill_all) {
+    // Kernels need a sequence, so one with no tokens or keys stands in.
+    p.token_offsets = p.key_offsets = p.key_lengths = nullptr;
+    p.batch = 1;
+    p.tokens_each = p.capacity = 0;
+  }
   return call;
 }
 
@@ -175,6 +183,8 @@ Call check_call(const Fp8IndexArgs& args, const Variant& compiled) {
     refuse("the arguments are {} but the plan is for {}; prepare another plan", describe(call.variant),
            describe(compiled));
   }
+  const Written out("out", args.out);
+  for_each_tensor(args, [&](std::string_view name, const Tensor& tensor) { out.expect_apart(name, tensor); });
   return call;
 }
 

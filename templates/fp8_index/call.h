@@ -54,7 +54,27 @@ struct Call {
 /// Refuses bad arguments.
 Call check_call(const Fp8IndexArgs& args);
 
-/// Also refuses a call that a kernel compiled for `compiled` cannot run.
+/// For a launch. Also refuses a call that a kernel compiled for `compiled` cannot run, and an output that
+/// shares memory with an input.
 Call check_call(const Fp8IndexArgs& args, const Variant& compiled);
+
+/// Visits those that are present.
+template <class Visit>
+void for_each_tensor(const Fp8IndexArgs& args, const Visit& visit) {
+  const auto see = [&](std::string_view name, const Tensor& tensor) {
+    if (tensor) visit(name, tensor);
+  };
+  see("q", args.q);
+  see("q_s", args.q_s);
+  see("k", args.k);
+  see("k_s", args.k_s);
+  see("out", args.out);
+  see("valid_length", args.valid_length);
+  see("cache_row_offsets", args.cache_row_offsets);
+  see("page_table", args.page_table);
+  see("key_lengths", args.key_lengths);
+  see("key_starts", args.key_starts);
+  see("key_ends", args.key_ends);
+}
 
 }  // namespace hotforge::indexer

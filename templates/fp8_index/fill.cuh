@@ -29,8 +29,9 @@ HF_INLINE void fill_unscored(const IndexParams& p, u32 warp, u32 warps, int lane
   for (u32 piece = warp; piece < pieces * p.tokens; piece += warps) {
     const auto token = static_cast<int>(piece % p.tokens);
     const Sequence s = sequence_at(p, {1, 1}, token);
-    if (token < s.tokens.begin || token >= s.tokens.end) continue;
-    const Range keys = p.visible(s, token);
+    const bool padding = token < s.tokens.begin || token >= s.tokens.end;
+    if (padding && !p.fill_padding) continue;
+    const Range keys = padding ? Range{0, 0} : p.visible(s, token);
     const int begin = static_cast<int>(piece / p.tokens) * kFillColumns;
     const int end = least(begin + kFillColumns, p.columns);
     float* const row = p.out + token * p.out_token;

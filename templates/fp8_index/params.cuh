@@ -57,6 +57,8 @@ struct IndexParams {
   bool causal;
   bool relative;
   bool fill;
+  /// With `fill`: the rows of no sequence are filled too.
+  bool fill_padding;
 
   /// Whatever the device's arrays hold, these keep every access inside its tensor.
   [[nodiscard]] HF_INLINE int first_token(int sequence) const {

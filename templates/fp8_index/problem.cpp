@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "templates/key_bound.h"
 
 namespace hotforge::indexer {
 namespace {
@@ -50,7 +51,9 @@ Sizes sizes_of(const std::vector<BatchGroup>& batch) {
 }
 
 IndexProblem::IndexProblem(const Variant& variant, Scenario scenario)
-    : variant_(variant), scenario_(std::move(scenario)), sizes_(rounded(sizes_of(scenario_.batch))) {}
+    : variant_(variant), scenario_(std::move(scenario)), sizes_(rounded(sizes_of(scenario_.batch))) {
+  sizes_.keys = std::max(sizes_.keys, Bucket::round(scenario_.max_keys));
+}
 
 Bucket IndexProblem::bucket() const {
   return Bucket().add("batch", sizes_.batch).add("queries", sizes_.queries).add("keys", sizes_.keys);
@@ -116,6 +119,7 @@ std::shared_ptr<const Problem> read_case(CaseReader& reader) {
                     static_cast<MaskKind>(reader.choice("mask", {kMasks[0], kMasks[1], kMasks[2]})),
                     reader.flag("fill")};
   check_batch(scenario.batch);
+  scenario.max_keys = read_max_keys(reader, scenario.batch, kMaxKeys);
   return std::make_shared<IndexProblem>(v, std::move(scenario));
 }
 
@@ -128,6 +132,7 @@ void IndexProblem::write_case(nlohmann::ordered_json& object) const {
   if (variant_.page != 0) object["page"] = variant_.page;
   if (scenario_.fill) object["fill"] = true;
   if (!variant_.aligned) object["unaligned"] = true;
+  if (scenario_.max_keys > longest_keys(scenario_.batch)) object["max_keys"] = scenario_.max_keys;
   object["batch"] = write_batch(scenario_.batch);
 }
 
@@ -153,25 +158,18 @@ std::shared_ptr<const Problem> Operation<Fp8IndexArgs>::problem(const Fp8IndexAr
   const MaskKind mask = args.key_starts || args.key_ends ? MaskKind::range
                         : args.causal                    ? MaskKind::causal
                                                          : MaskKind::none;
-  return std::make_shared<indexer::IndexProblem>(variant, indexer::Scenario{{group}, mask, args.fill});
+  // Each token's row of scores is as long as the longest sequence.
+  const KeyRoom room{.keys = std::int64_t{params.pages} * params.page,
+                     .bytes_each = variant.depth * size_of(variant.dtype) + 4 + 4 * sizes.queries,
+                     .padded = true};
+  return std::make_shared<indexer::IndexProblem>(
+      variant, indexer::Scenario{likely_lengths({group}, room), mask, params.fill, group.keys});
 }
 
 template <>
 void Operation<Fp8IndexArgs>::visit_tensors(const Fp8IndexArgs& args, void* state, TensorVisitor visit) {
-  const auto see = [&](std::string_view name, const Tensor& tensor) {
-    if (tensor) visit(state, name, tensor);
-  };
-  see("q", args.q);
-  see("q_s", args.q_s);
-  see("k", args.k);
-  see("k_s", args.k_s);
-  see("out", args.out);
-  see("valid_length", args.valid_length);
-  see("cache_row_offsets", args.cache_row_offsets);
-  see("page_table", args.page_table);
-  see("key_lengths", args.key_lengths);
-  see("key_starts", args.key_starts);
-  see("key_ends", args.key_ends);
+  indexer::for_each_tensor(args,
+                           [&](std::string_view name, const Tensor& tensor) { visit(state, name, tensor); });
 }
 
 }  // namespace hotforge

@@ -18,6 +18,8 @@ struct Scenario {
   std::vector<BatchGroup> batch;
   MaskKind mask = MaskKind::none;
   bool fill = false;
+  /// The call's bound, where it is above the batch's lengths.
+  int max_keys = 0;
 };
 
 Sizes sizes_of(const std::vector<BatchGroup>& batch);

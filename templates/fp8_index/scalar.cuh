@@ -125,7 +125,8 @@ class Step {
       const float weight = c.present ? p_.q_s[c.token * p_.q_s_token + c.head] : 0.0F;
 #pragma unroll
       for (int key = 0; key < kLaneKeys; ++key) {
-        r.sums[key] += weight * fmaxf(r.dots[i][key], 0.0F);
+        // Unlike fmaxf, this keeps a NaN.
+        if (c.present) r.sums[key] += weight * most(r.dots[i][key], 0.0F);
         r.dots[i][key] = 0;
       }
     }

@@ -6,6 +6,7 @@
 
 #include "templates/fp8_index/fill.cuh"
 #include "templates/fp8_index/pipeline.cuh"
+#include "templates/ptx/math.cuh"
 #include "templates/ptx/tcgen05.cuh"
 #include "templates/ptx/wgmma.cuh"
 
@@ -122,7 +123,8 @@ class Consumer {
       for (int i = 0; i < 16; ++i) {
         const int column = 16 * part + i;
         if (kLayout.head_of(column) < kLayout.heads)
-          sums[kLayout.token_of(column)][i % 2] += weights_[column] * fmaxf(dots[part % 2][i], 0.0F);
+          sums[kLayout.token_of(column)][i % 2] +=
+              weights_[column] * ptx::max_or_nan(dots[part % 2][i], 0.0F);
       }
       ptx::pin(sums[kLayout.token_of(16 * part)]);
     }

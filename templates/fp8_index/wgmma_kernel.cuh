@@ -6,6 +6,7 @@
 
 #include "templates/fp8_index/fill.cuh"
 #include "templates/fp8_index/pipeline.cuh"
+#include "templates/ptx/math.cuh"
 
 namespace hotforge::indexer {
 
@@ -99,7 +100,7 @@ class Consumer {
         float dot = dots_[0][i];
 #pragma unroll
         for (int chain = 1; chain < kChains; ++chain) dot += dots_[chain][i];
-        sums[row] += weights_[column] * fmaxf(dot, 0.0F);
+        sums[row] += weights_[column] * ptx::max_or_nan(dot, 0.0F);
       }
     }
 

@@ -1,4 +1,4 @@
-// Single-instruction approximations from the special function unit.
+// Single-instruction arithmetic: approximations from the special function unit, and comparisons.
 #pragma once
 
 #include "templates/portable.cuh"
@@ -24,6 +24,17 @@ HF_INLINE float reciprocal(float x) {
 HF_INLINE float tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+/// These keep a NaN, which fminf and fmaxf would replace with the other operand.
+HF_INLINE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+HF_INLINE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 }  // namespace hotforge::ptx

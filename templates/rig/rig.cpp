@@ -41,10 +41,21 @@ jit::Source Rig::source() {
   return SourceWriter("rig_compare", "hotforge::rig").finish("templates/rig/kernels.cuh");
 }
 
-Rig::Rig(const ExerciseSetup& setup) : stream_(setup.stream), worst_(sizeof(u64)) {
+Rig::Rig(const ExerciseSetup& setup)
+    : stream_(setup.stream), max_bytes_(setup.max_bytes), worst_(sizeof(u64)) {
   const driver::Module& module = setup.load(source());
   fill_ = module.kernel("rig_fill");
   compare_ = module.kernel("rig_compare");
+}
+
+void Rig::expect_room(std::size_t bytes) const {
+  if (bytes_ + bytes > max_bytes_) {
+    fail(ErrorKind::out_of_memory,
+         "the test data needs over {} MiB, and may take {} MiB of the GPU's free memory; free some, or tune "
+         "with "
+         "`hotforge prewarm` on an idle GPU",
+         (bytes_ + bytes) >> 20, max_bytes_ >> 20);
+  }
 }
 
 Tensor Rig::allocate(DType dtype, const std::vector<std::int64_t>& shape, std::size_t guard_bytes) {
@@ -60,7 +71,10 @@ Tensor Rig::allocate(DType dtype, const std::vector<std::int64_t>& shape, std::s
       fail(ErrorKind::out_of_memory, "test data of shape [{}] cannot fit on a GPU", fmt::join(shape, ", "));
     }
   }
-  buffers_.emplace_back(bytes_of(tensor) + 2 * guard_bytes);
+  const std::size_t bytes = bytes_of(tensor) + 2 * guard_bytes;
+  expect_room(bytes);
+  buffers_.emplace_back(bytes);
+  bytes_ += bytes;
   tensor.data = buffers_.back().data() + guard_bytes;
   return tensor;
 }

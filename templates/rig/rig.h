@@ -48,6 +48,9 @@ class Rig {
   [[nodiscard]] Verdict compare(std::string_view name, const Tensor& actual, const Tensor& expected,
                                 Tolerance tolerance) const;
 
+  /// Throws ErrorKind::out_of_memory if so much more would pass the setup's limit.
+  void expect_room(std::size_t bytes) const;
+
   /// The kernels that a rig loads.
   static jit::Source source();
 
@@ -55,6 +58,8 @@ class Rig {
   Tensor allocate(DType dtype, const std::vector<std::int64_t>& shape, std::size_t guard_bytes);
 
   Stream stream_;
+  std::size_t max_bytes_;
+  std::size_t bytes_ = 0;
   driver::Kernel fill_;
   driver::Kernel compare_;
   driver::Buffer worst_;

@@ -177,7 +177,8 @@ TEST(AttentionArguments, APlanTakesOtherSizesButNotAnotherVariant) {
     return refusal([&] { attention::check_call(args, compiled); });
   };
   AttentionArgs args = good();
-  args.q = args.out = bf16({777, 8, 64});
+  args.q = bf16({777, 8, 64});
+  args.out = bf16({777, 8, 64});
   args.q_offsets = ints({3});
   args.sinks = fp32({8});
   args.scale = 3;

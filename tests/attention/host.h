@@ -15,10 +15,4 @@ inline attention::AttentionParams params_of(const AttentionArgs& args) {
   return params;
 }
 
-/// A row-major tensor at an aligned address that nothing reads.
-inline Tensor unread(DType dtype, std::initializer_list<std::int64_t> shape) {
-  alignas(256) static const std::array<char, 256> place{};
-  return {place.data(), dtype, shape};
-}
-
 }  // namespace hotforge::testing

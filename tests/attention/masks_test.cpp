@@ -113,6 +113,8 @@ RC_GTEST_PROP(AttentionMasks, RangesAreExact, ()) {
   Masked<Causal>(causal()).check(true);
   Masked<Window<0>>(any_window()).check(true);
   Masked<Chunked<0>>(chunked(between(1, 20))).check(true);
+  Masked<ShiftedChunks<0>>(shifted_chunks(between(1, 20))).check(true);
+  Masked<Both<ShiftedChunks<0>, Window<2>>>(shifted_chunks(between(1, 20)) & any_window()).check(true);
   Masked<Both<Chunked<0>, Causal>>(chunked(between(1, 20)) & causal()).check(true);
   Masked<KeyRange<0>>(padded()).check(true);
 }
@@ -198,6 +200,7 @@ TEST(AttentionMasks, KindsAreCompiledInAndValuesAreNot) {
                                     Mask::causal(),
                                     Mask::window(1, 2),
                                     Mask::chunked(4),
+                                    Mask::chunked(4, unread(DType::i32, {2})),
                                     Mask::chunked(4) & Mask::causal(),
                                     Mask::chunked(4) | Mask::causal(),
                                     Mask::tensor(unread(DType::f16, {1, 1, 1})),

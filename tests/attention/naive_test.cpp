@@ -105,6 +105,11 @@ TEST(AttentionMerge, WeighsBothSidesAsFp64Does) {
   }
 }
 
+TEST(AttentionMerge, ANanIsNotLostBesideASideWithNoKeys) {
+  EXPECT_TRUE(std::isnan(merge_weights(-kInfinity, NAN).mix(0, 7)));
+  EXPECT_TRUE(std::isnan(merge_weights(NAN, -kInfinity).mix(7, 0)));
+}
+
 TEST(AttentionMerge, ASideWithNoKeysCountsForNothing) {
   EXPECT_EQ(merge_weights(-kInfinity, 2).mix(NAN, 7), 7);
   EXPECT_EQ(merge_weights(2, -kInfinity).mix(7, NAN), 7);

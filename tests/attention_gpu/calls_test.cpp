@@ -132,6 +132,7 @@ TEST_F(AttentionCalls, TheSameConfigGivesTheSameBits) {
 }
 
 TEST_F(AttentionCalls, SchedulersGiveTheSameBits) {
+  checks_by_itself_ = true;
   if (current_gpu().arch != 90) GTEST_SKIP() << "FA3 needs SM90";
   Instance instance(busy());
   Config config = Operation<AttentionArgs>::problem(instance.args())
@@ -146,6 +147,7 @@ TEST_F(AttentionCalls, SchedulersGiveTheSameBits) {
 }
 
 TEST_F(AttentionCalls, OnePlanServesTwoStreamsAndNewThreadsAtOnce) {
+  checks_by_itself_ = true;
   std::array<Instance, 2> instances{Instance(busy(1)), Instance(busy(2))};
   const std::array<driver::OwnedStream, 2> streams;
   for (const Config& config : configs_for(instances[0], false)) {
@@ -187,6 +189,7 @@ TEST_F(AttentionCalls, APlanIsRightPastTheSizesItWasPreparedFor) {
 }
 
 TEST_F(AttentionCalls, NewValuesOfAFunctorCompileNothing) {
+  checks_by_itself_ = true;
   Runtime runtime{RuntimeOptions()};
   const auto run = [&](Instance& instance, const Config& /*config*/, Stream stream) {
     const Mirror mirror(instance.arena(), stream);
@@ -202,6 +205,7 @@ TEST_F(AttentionCalls, NewValuesOfAFunctorCompileNothing) {
 }
 
 TEST_F(AttentionCalls, MhaSm90RunsFa3OrSaysWhyNot) {
+  checks_by_itself_ = true;
   const auto run = [](Instance& instance, const Config& /*config*/, Stream stream) {
     const Mirror mirror(instance.arena(), stream);
     mha_sm90(instance.args(mirror), stream);

@@ -2,12 +2,25 @@
 
 namespace hotforge::testing {
 
+namespace {
+
+/// As the manual has it. The families are not asked, or one that refused too much would just be left out.
+bool should_take(std::string_view family, const Case& c) {
+  if (family == "naive") return true;
+  const auto suits = [&](int depth) { return depth % (c.e4m3_kv ? 16 : 8) == 0 && depth <= 256; };
+  const bool tensor_cores = c.dtype != DType::f32 && c.strides != Strides::misaligned && suits(c.depth) &&
+                            suits(c.value_depth.value_or(c.depth));
+  return tensor_cores &&
+         (family == "fa3" ? current_gpu().arch == 90 && !c.e4m3_kv : current_gpu().arch >= 80);
+}
+
+}  // namespace
+
 std::vector<Config> configs_for(const Instance& instance, bool all_candidates) {
   const auto problem = Operation<AttentionArgs>::problem(instance.args());
   std::vector<Config> configs;
   for (const attention::AttentionFamily* family : attention::families()) {
-    if (!family->obstacle(static_cast<const attention::AttentionProblem&>(*problem), current_gpu()).empty())
-      continue;
+    if (!should_take(family->name, instance.description())) continue;
     const auto candidates = problem->select(current_gpu(), Config().set("family", family->name)).candidates;
     configs.insert(configs.end(), candidates.begin(),
                    all_candidates ? candidates.end() : candidates.begin() + 1);
@@ -35,8 +48,10 @@ void AttentionGpuTest::with_pins(const Case& c, const std::string& pins, const A
   });
 }
 
-void AttentionGpuTest::on_each_family_by(const Runner& run, const Case& c, const Answer& answer) {
+void AttentionGpuTest::on_each_family_by(const Runner& run, const Case& c, const Answer& answer,
+                                         std::string_view only) {
   for (const Config& config : configs_for(Instance(c), false)) {
+    if (!only.empty() && config.word("family") != only) continue;
     jobs_.emplace_back([=](Stream stream) {
       Instance instance(c);
       return run_and_check(instance, config, stream, answer, run);
@@ -46,14 +61,6 @@ void AttentionGpuTest::on_each_family_by(const Runner& run, const Case& c, const
 
 void AttentionGpuTest::queue(const Case& c, bool all_candidates, const Answer& answer) {
   for (const Config& config : configs_for(Instance(c), all_candidates)) with_pins(c, config.text(), answer);
-}
-
-void AttentionGpuTest::TearDown() {
-  if (one_at_a_time_) {
-    for (const Job& job : jobs_) run_jobs({job});
-  } else if (!jobs_.empty()) {
-    run_jobs(jobs_);
-  }
 }
 
 }  // namespace hotforge::testing

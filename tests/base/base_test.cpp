@@ -12,6 +12,7 @@
 #include "base/bucket.h"
 #include "base/gpu.h"
 #include "base/hash.h"
+#include "base/overlap.h"
 #include "base/parallel.h"
 #include "base/tensor.h"
 #include "hotforge/config.h"

@@ -23,11 +23,7 @@ using Json = nlohmann::ordered_json;
 
 // No kernel runs, so the memory is never touched.
 Tensor tensor(DType dtype, std::initializer_list<std::int64_t> shape) {
-  alignas(16) static std::array<std::array<char, 16>, 64> places;
-  static std::size_t next = 0;
-  Tensor result(&places.at(next++ % places.size()), dtype, shape);
-  result.device = 0;
-  return result;
+  return testing::unread(dtype, shape, 0);
 }
 
 Fp4GemvArgs call(int m = 2, int n = 40, int k = 512) {
@@ -48,6 +44,27 @@ std::shared_ptr<const Problem> problem_of(const Json& object) {
   return problem;
 }
 
+TEST(Arguments, AnOutputOnAnInputIsRefused) {
+  using A = Fp4GemvArgs&;
+  const auto shifted = [](const Tensor& input, int bytes) { return static_cast<char*>(input.data) + bytes; };
+  EXPECT_THAT(refusal_after([&](A x) { x.out.data = shifted(x.a, 64); }), HasSubstr("shares memory with a,"));
+  EXPECT_THAT(refusal_after([&](A x) { x.out.data = shifted(x.scales, -16); }), HasSubstr("with scales,"));
+  EXPECT_THAT(refusal_after([&](A x) { x.bias = Tensor(x.out.data, DType::bf16, {40}), x.bias.device = 0; }),
+              HasSubstr("with bias,"));
+  EXPECT_THAT(refusal_after([&](A x) {
+                x.residual = x.out;
+                x.out.data = shifted(x.residual, 80);
+              }),
+              HasSubstr("with residual,"));
+  EXPECT_EQ(refusal_after([](A x) { x.residual = x.out; }), "no error");
+  // Columns of the buffer that holds the activations.
+  EXPECT_EQ(refusal_after([&](A x) {
+              x.a.strides[0] = x.out.strides[0] = 552;
+              x.out.data = shifted(x.a, 1024);
+            }),
+            "no error");
+}
+
 TEST(Arguments, BadOnesAreRefusedByName) {
   using A = Fp4GemvArgs&;
   EXPECT_THAT(refusal_after([](A x) { x = call(2, 40, 24); }),
@@ -61,8 +78,7 @@ TEST(Arguments, BadOnesAreRefusedByName) {
               AllOf(HasSubstr("scales is e4m3 [128, 32]"), HasSubstr("[40, 32]")));
   EXPECT_THAT(refusal_after([](A x) { x.out = {}; }), HasSubstr("out is absent"));
   EXPECT_THAT(refusal_after([](A x) { x.out.shape[1] = 41; }), HasSubstr("out is bf16 [2, 41]"));
-  EXPECT_THAT(refusal_after([](A x) { x.out.strides[0] = 39; }), HasSubstr("out has a row stride of 39"));
-  EXPECT_THAT(refusal_after([](A x) { x.out.data = x.a.data; }), HasSubstr("as a does"));
+  EXPECT_THAT(refusal_after([](A x) { x.out.strides[0] = 39; }), HasSubstr("out has stride 39"));
   EXPECT_THAT(refusal_after([](A x) { x.global_scale = tensor(DType::f32, {2}); }),
               HasSubstr("global_scale is fp32 [2]"));
   EXPECT_THAT(refusal_after([](A x) { x.bias = tensor(DType::f32, {39}); }), HasSubstr("bias is fp32 [39]"));

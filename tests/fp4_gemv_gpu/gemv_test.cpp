@@ -16,7 +16,7 @@ using Change = std::function<void(GemvInstance&)>;
 using Answer = std::function<std::string(GemvInstance&)>;
 
 /// Queues jobs, and runs them together when the test ends.
-class GemvTest : public GpuTest {
+class GemvTest : public JobsTest {
  protected:
   void with_pins(const GemvCase& c, const std::string& pins, const Change& change = {},
                  const Answer& answer = {}) {
@@ -44,13 +44,6 @@ class GemvTest : public GpuTest {
     for (const char* pins : {"family=warp", "family=mma", "family=mma splits=2"})
       with_pins(c, pins, change, answer);
   }
-
-  void TearDown() override {
-    if (!jobs_.empty()) run_jobs(jobs_);
-  }
-
- private:
-  std::vector<Job> jobs_;
 };
 
 class Fp4GemvSmoke : public GemvTest {};
@@ -183,6 +176,7 @@ TEST_F(Fp4GemvShapes, EveryMmaSettingIsRight) {
 }
 
 TEST_F(Fp4GemvShapes, OffsetsMayPass32Bits) {
+  checks_by_itself_ = true;
   GemvInstance instance({.n = 3, .k = 512});
   const Mirror mirror(instance.arena, nullptr);
   constexpr std::int64_t kStride = (std::int64_t{1} << 31) + 256;
@@ -256,6 +250,7 @@ TEST_F(Fp4GemvEpilogue, AFunctorMayReplaceTheStoreAndSeesEachElementOnce) {
 
 // Each call reads what the one before wrote and overwrites what it read, with nothing between them.
 TEST_F(Fp4GemvStreams, OverlappedLaunchesKeepTheirOrder) {
+  checks_by_itself_ = true;
   constexpr int kSize = 2048;
   constexpr int kCalls = 40;
   GemvInstance instance({.m = 2, .n = kSize, .k = kSize, .out_dtype = DType::bf16, .exact = true});

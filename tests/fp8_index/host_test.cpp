@@ -207,6 +207,27 @@ TEST(Fp8IndexCompile, EachFamilyBuildsWithoutSpillsAndHasItsInstructions) {
   expect_builds("l40s", "scalar", {{"dtype", "bf16"}}, {"fma.rn.f32"});
 }
 
+TEST(Fp8IndexLaunch, AnOutputOnAnInputIsRefused) {
+  const IndexInstance instance({.queries = {2}, .keys = {9}});
+  Fp8IndexArgs args = instance.args();
+  args.out.data = static_cast<float*>(args.q_s.data) + 1;
+  EXPECT_THAT(refusal([&] { check_call(args, check_call(args).variant); }),
+              HasSubstr("shares memory with q_s"));
+}
+
+TEST(Fp8IndexLaunch, ALooseBoundIsTunedOnLengthsThatThePoolHolds) {
+  const IndexInstance instance({.queries = {1, 1}, .keys = {150, 150}, .page = 64});
+  Fp8IndexArgs args = instance.args();
+  args.out.strides[0] = args.out.shape[1] = 131072;
+  args.page_table.strides[0] = args.page_table.shape[1] = 131072 / 64;
+  const auto problem = Operation<Fp8IndexArgs>::problem(args);
+  Json written;
+  problem->write_case(written);
+  EXPECT_EQ(written["batch"], (Json{{2, 1, args.k.shape[0] * 64 / 2}}));
+  EXPECT_EQ(problem->bucket().text(), "batch=2 queries=1 keys=131072");
+  EXPECT_EQ(read(written)->bucket().text(), problem->bucket().text());
+}
+
 TEST(Fp8IndexLaunch, EveryCallIsOneLaunchOfOneKernelWithValidMaps) {
   Runtime runtime(RuntimeOptions{});
   for (unsigned seed = 0; seed < 30; ++seed) {

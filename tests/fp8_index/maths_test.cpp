@@ -39,6 +39,18 @@ TEST(Fp8IndexScalar, TakesTheShapesOfModels) {
             "");
 }
 
+TEST(Fp8IndexScalar, FillsTheRowsOfABatchWithNoSequence) {
+  for (const int page : {0, 16})
+    EXPECT_EQ(scalar_fault({.page = page, .columns = 70, .gaps = true, .fill_all = true}), "");
+}
+
+TEST(Fp8IndexScalar, ANanKeyScoresNan) {
+  IndexInstance instance({.queries = {1}, .keys = {3}, .heads = 5});
+  testing::write(instance.args().k, instance.args().k.strides[0], NAN);
+  instance.run_scalar_on_host(1);
+  for (int key = 0; key < 3; ++key) EXPECT_EQ(std::isnan(instance.out(0, key)), key == 1);
+}
+
 TEST(Fp8IndexScalar, TheCheckSeesAWrongScoreAndAStrayWrite) {
   IndexInstance instance({.queries = {2}, .keys = {9}, .causal = true});
   for (const int column : {0, 8}) {

@@ -16,13 +16,20 @@ namespace {
 constexpr double kTolerance = 0.005;
 constexpr float kHidden = -kInfinity;
 
-/// Every candidate of every family that takes the arguments, for sequences of so many tokens.
+/// As the manual has it. The families are not asked, or one that refused too much would just be left out.
+bool should_take(std::string_view family, const indexer::Variant& v) {
+  return family == "scalar" || (current_gpu().arch == (family == "wgmma" ? 90 : 100) &&
+                                v.dtype == DType::e4m3 && v.aligned && v.heads % 4 == 0 && v.heads <= 128 &&
+                                (v.depth == 32 || v.depth == 64 || v.depth == 128) && v.page % 16 == 0);
+}
+
+/// Every candidate of every family that should take the arguments, for sequences of so many tokens.
 std::vector<Config> configs_for(const Fp8IndexArgs& args, const std::vector<int>& queries) {
   std::vector<Config> configs;
   for (const indexer::IndexFamily* family : indexer::families()) {
     for (const int count : queries) {
       const indexer::IndexProblem problem(indexer::check_call(args).variant, {{{1, count, 4096}}});
-      if (!family->obstacle(problem, current_gpu()).empty()) continue;
+      if (!should_take(family->name, problem.compiled())) continue;
       for (Config& config : problem.select(current_gpu(), Config().set("family", family->name)).candidates) {
         if (std::find(configs.begin(), configs.end(), config) == configs.end()) configs.push_back(config);
       }
@@ -37,7 +44,7 @@ std::string run_and_check(IndexInstance& instance, const Config& config, Stream 
   return complaint.empty() ? complaint : complaint + "; with " + config.text();
 }
 
-class IndexGpuTest : public GpuTest {
+class IndexGpuTest : public JobsTest {
  protected:
   /// Queues work that runs, in parallel, when the test's body ends. `queries` are the buckets whose
   /// candidates run; by default, the case's own.
@@ -65,12 +72,6 @@ class IndexGpuTest : public GpuTest {
       });
     }
   }
-
-  void TearDown() override {
-    if (!jobs_.empty()) run_jobs(jobs_);
-  }
-
-  std::vector<Job> jobs_;
 };
 
 class Fp8IndexSmoke : public IndexGpuTest {};
@@ -97,6 +98,7 @@ TEST_F(Fp8IndexSmoke, PrefillAndDecode) {
 }
 
 TEST_F(Fp8IndexSmoke, TheExampleIsRight) {
+  checks_by_itself_ = true;
   for (const int page : {0, 64}) {
     IndexInstance instance({.queries = {page == 0 ? 50 : 2, 2},
                             .keys = {50, 700},
@@ -175,7 +177,27 @@ TEST_F(Fp8IndexCases, NothingOutsideTheRangeGetsAScore) {
   for_each_candidate({.queries = {1}, .keys = {8}, .ranges = true, .fill = true}, {1, 2, 4, 16}, test);
 }
 
+TEST_F(Fp8IndexCases, ANanKeyScoresNan) {
+  const auto test = [](IndexInstance& instance, const Config& config, Stream stream) {
+    const Tensor& k = instance.args().k;
+    write(k, 70 * k.strides[0] + 5, NAN);
+    instance.run(config, stream);
+    for (int score = 0; score < 3 * 200; ++score)
+      EXPECT_EQ(std::isnan(instance.out(score / 200, score % 200)), score % 200 == 70) << score;
+  };
+  for (const int heads : {64, 20})
+    for_each_candidate({.queries = {3}, .keys = {200}, .heads = heads}, {1, 2, 16}, test);
+}
+
+TEST_F(Fp8IndexSmoke, AllOfTheOutputCanBeFilled) {
+  for (const int page : {0, 64}) {
+    on_each_candidate(uneven({.page = page, .causal = true, .gaps = true, .fill_all = true}), {1, 16});
+    on_each_candidate({.page = page, .columns = 70, .gaps = true, .fill_all = true}, {1});
+  }
+}
+
 TEST_F(Fp8IndexCases, TheLastRowOfMoreThanTwoBillionScoresIsRight) {
+  checks_by_itself_ = true;
   constexpr int kTokens = 8193;
   constexpr int kKeys = 262144;
   if (driver::free_memory() < std::size_t{10} << 30) GTEST_SKIP() << "the scores take 8.6 GB";
@@ -199,6 +221,7 @@ TEST_F(Fp8IndexCases, TheLastRowOfMoreThanTwoBillionScoresIsRight) {
 }
 
 TEST_F(Fp8IndexCases, AGraphFollowsNewLengthsAndRepeatsBitForBit) {
+  checks_by_itself_ = true;
   const IndexCase c{
       .queries = {2, 2, 2, 2}, .keys = {2048, 17, 0, 300}, .page = 64, .causal = true, .fill = true};
   const driver::OwnedStream stream;

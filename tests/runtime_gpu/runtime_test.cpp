@@ -5,40 +5,12 @@
 
 #include "driver/stream.h"
 #include "runtime/engine.h"
-#include "tests/attention/harness/instance.h"
+#include "tests/runtime_gpu/call.h"
 #include "tests/support/gpu.h"
 #include "tests/support/host.h"
 
 namespace hotforge::testing {
 namespace {
-
-Case prefill(unsigned seed = 1) { return {.queries = {300, 200}, .keys = {300, 400}, .seed = seed}; }
-
-Case decode(unsigned seed = 1) {
-  return {.queries = {1, 1}, .keys = {6000, 900}, .operand = Operand::paged, .seed = seed};
-}
-
-// A case on the GPU, with a stream of its own.
-struct Call {
-  explicit Call(Case description) : instance(std::move(description)) {}
-
-  void run(Runtime& runtime) const { flash_attention(args, stream(), {.runtime = &runtime}); }
-  [[nodiscard]] Stream stream() const { return owned.get(); }
-
-  /// What is wrong with the outputs, which are then poisoned again.
-  std::string check() {
-    for (const Tensor& output : {instance.args().out, instance.args().lse}) mirror.download(output);
-    std::string complaint = instance.check();
-    instance.poison();
-    for (const Tensor& output : {instance.args().out, instance.args().lse}) mirror.upload(output);
-    return complaint;
-  }
-
-  driver::OwnedStream owned;
-  Instance instance;
-  Mirror mirror{instance.arena(), stream()};
-  AttentionArgs args = instance.args(mirror);
-};
 
 class RuntimeSmoke : public GpuTest {
  protected:

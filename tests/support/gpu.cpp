@@ -43,4 +43,10 @@ void run_jobs(const std::vector<Job>& jobs) {
     threads.emplace_back(work);
 }
 
+void JobsTest::TearDown() {
+  if (jobs_.empty() && (checks_by_itself_ || IsSkipped())) return;
+  if (jobs_.empty() || !one_at_a_time_) return run_jobs(jobs_);
+  for (const Job& job : jobs_) run_jobs({job});
+}
+
 }  // namespace hotforge::testing

@@ -28,4 +28,15 @@ using Job = std::function<std::string(Stream)>;
 /// Each complaint or exception fails the test; so does an empty list.
 void run_jobs(const std::vector<Job>& jobs);
 
+/// Runs the jobs that a test has queued when its body ends. A test that queued none fails, unless it says
+/// that it checks by itself.
+class JobsTest : public GpuTest {
+ protected:
+  void TearDown() override;
+
+  std::vector<Job> jobs_;
+  bool checks_by_itself_ = false;
+  bool one_at_a_time_ = false;
+};
+
 }  // namespace hotforge::testing

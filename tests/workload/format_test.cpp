@@ -160,8 +160,8 @@ TEST(WorkloadLimits, ReachEveryBatchWithinThem) {
     for (int trial = 0; trial < 10; ++trial) {
       object["batch"].clear();
       for (int left = tokens, count = pick(1, sequences); count > 0; --count) {
-        const int queries = left == 0 ? 0 : pick_size(std::min(left, keys));
-        object["batch"].push_back({1, queries, std::max(queries, pick_size(keys))});
+        const int queries = left == 0 ? 0 : pick_size(left);
+        object["batch"].push_back({1, queries, pick_size(keys)});
         left -= queries;
       }
       RC_ASSERT(reached.contains(identity_of(object)));

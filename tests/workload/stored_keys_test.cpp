@@ -59,6 +59,7 @@ TEST(StoredKeys, Masks) {
            {R"("chunked", "chunk": 64)", "chunked"},
            {R"("chunked_causal", "chunk": 64)", "(chunked&causal)"},
            {R"({"kind": "chunked", "size": 64})", "chunked"},
+           {R"({"kind": "chunked", "size": 64, "starts": true})", "chunked:starts"},
            {R"({"kind": "tensor"})", "tensor:bool"},
            {R"({"kind": "tensor", "dtype": "bf16"})", "tensor:bf16"},
            {R"({"kind": "either", "a": {"kind": "key_range"}, "b": {"kind": "alibi"}})", "(key_range|alibi)"},

@@ -60,6 +60,8 @@ std::string flaw(const AttentionProblem& problem, const Gpu& gpu, const Config& 
   const Layout layout = layout_of(problem.compiled(), s);
   if (s.cluster > 1 && gpu.arch < 90)
     return fmt::format("clusters need SM90, and this GPU is SM{}", gpu.arch);
+  if (s.cluster > gpu.cluster_blocks)
+    return fmt::format("cluster is {}, and this context's SMs allow {}", s.cluster, gpu.cluster_blocks);
   if (s.cluster > 1 && (s.balance || !s.warp_split_k || s.heads > 1))
     return "a cluster needs balance=0, warp_split_k=1 and heads=1";
   for (const int partitions : {config.number("partitions"), problem.scenario().partitions}) {
@@ -140,7 +142,9 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   };
   // Dealing out whole sequences is offered only where no lengths can make it slow, as the tuner sees one set.
   const bool free_cuts = problem.scenario().partitions == 0 && !pins.find("partitions");
-  if (gpu.arch == 90 && free_cuts && sizes.batch * v.kv_heads <= 8 && sizes.keys <= 4096)
+  // Its 8 clusters of 8 must all run at once.
+  if (gpu.arch == 90 && gpu.cluster_blocks >= 8 && gpu.sms >= 64 && free_cuts &&
+      sizes.batch * v.kv_heads <= 8 && sizes.keys <= 4096)
     add("balance=0 cluster=8 heads=1");
   add("");
   for (const int heads : {base.number("heads") / 2, base.number("heads") * 2}) {

@@ -64,19 +64,4 @@ HF_INLINE void send(u32 to, float2 v, u32 barrier) {
 
 #endif
 
-/// The two low, or two high, e4m3 bytes of a word as a pair of fp16 values. Exact for all but NaN.
-HF_INLINE u32 widen(u32 bytes, bool high) {
-  u32 pair;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(high ? bytes >> 16 : bytes)));
-#else
-  // In the places of fp16's sign, exponent and mantissa, the bits stand for 1 / 256 of the value.
-  const u32 spread = __byte_perm(bytes, 0, high ? 0x3424 : 0x1404);
-  asm("mul.rn.f16x2 %0, %1, %2;"
-      : "=r"(pair)
-      : "r"((spread & 0x80008000) | (spread >> 1 & 0x3F803F80)), "r"(0x5C005C00));
-#endif
-  return pair;
-}
-
 }  // namespace hotforge::attention::decode

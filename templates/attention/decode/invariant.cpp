@@ -24,7 +24,7 @@ Mask typical(const Mask& mask) {
       static_cast<int>(std::min<std::int64_t>(Bucket::round(reach_of(mask).span()), kMaxLength));
   return transform(mask, [&](const Mask::Node& node) {
     if (node.kind == Mask::Kind::window) return Mask::window(span - 1, span == 0 ? 1 : 0);
-    return node.kind == Mask::Kind::chunked ? Mask::chunked(std::max(span, 1)) : mask_of(node);
+    return node.kind == Mask::Kind::chunked ? Mask::chunked(std::max(span, 1), node.first) : mask_of(node);
   });
 }
 
@@ -70,12 +70,14 @@ class InvariantLauncher final : public AttentionLauncher {
   void launch(const AttentionArgs& args, Stream stream, std::byte* workspace) const override {
     const Call call = check_call(args, variant_);
     if (call.empty()) return;
-    const bool both = prompts_ && call.sizes.queries > kDecodeQueries;
+    // By the shapes, since a caller's bound may be too low.
+    const bool both = prompts_ && call.query_room > kDecodeQueries;
     tokens_.launch(args, call, both ? kDecodeQueries : kMaxLength, stream, workspace);
     if (!both) return;
     AttentionArgs uncut = args;
     uncut.batch_invariant = false;
     uncut.partitions = 1;
+    uncut.fill_out = uncut.fill_lse = false;
     static_cast<const AttentionLauncher&>(*prompts_).launch(uncut, stream, workspace);
   }
 

@@ -5,6 +5,7 @@
 
 #include "templates/attention/decode/agenda.cuh"
 #include "templates/attention/decode/combine.cuh"
+#include "templates/attention/padding.cuh"
 
 namespace hotforge::attention::decode {
 
@@ -55,6 +56,7 @@ extern "C" __global__ void __launch_bounds__(32 * kSettings.warps, 1)
       run_segment(p, worker, agenda, notes_of(worker.warp).segments[__ffs(pending) - 1], ring, inbox);
     }
   }
+  fill_padding(p.attention);
 }
 
 }  // namespace hotforge::attention::decode

@@ -4,6 +4,7 @@
 #include "templates/attention/decode/ring.cuh"
 #include "templates/attention/scores.cuh"
 #include "templates/attention/softmax.cuh"
+#include "templates/ptx/convert.cuh"
 #include "templates/ptx/mma.cuh"
 
 namespace hotforge::attention::decode {
@@ -157,8 +158,10 @@ class Rows {
           for (int i = 0; i < 4; i += 2) {
             float* const to = scores[f] + key / 2 + 2 * i;
             if constexpr (kE4m3) {
-              ptx::mma<Half>(to, queries_[f][chunk], widen(k[i], false), widen(k[i], true));
-              ptx::mma<Half>(to, queries_[f][chunk + 1], widen(k[i + 1], false), widen(k[i + 1], true));
+              ptx::mma<Half>(to, queries_[f][chunk], ptx::widen_e4m3<Half>(k[i], false),
+                             ptx::widen_e4m3<Half>(k[i], true));
+              ptx::mma<Half>(to, queries_[f][chunk + 1], ptx::widen_e4m3<Half>(k[i + 1], false),
+                             ptx::widen_e4m3<Half>(k[i + 1], true));
             } else {
               ptx::mma<Operand>(to, queries_[f][chunk / 2], k[i], k[i + 1]);
             }
@@ -187,8 +190,10 @@ class Rows {
             if constexpr (kE4m3) {
               const u32 first = __byte_perm(v[i], 0, 0x3120);
               const u32 second = __byte_perm(v[i + 1], 0, 0x3120);
-              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i, a, widen(first, false), widen(second, false));
-              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i + 4, a, widen(first, true), widen(second, true));
+              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i, a, ptx::widen_e4m3<Half>(first, false),
+                             ptx::widen_e4m3<Half>(second, false));
+              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i + 4, a, ptx::widen_e4m3<Half>(first, true),
+                             ptx::widen_e4m3<Half>(second, true));
             } else {
               ptx::mma<Operand>(values_[f] + 4 * chunk + 2 * i, a, v[i], v[i + 1]);
             }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "templates/attention/fa2/warp.cuh"
+#include "templates/attention/padding.cuh"
 
 namespace hotforge::attention::fa2 {
 
@@ -80,6 +81,7 @@ extern "C" __global__ void __launch_bounds__(kLayout.threads, 1)
   const AttentionParams& p = params.attention;
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
+  fill_padding(p);
 
   Task& task = shared<Task>(kLayout.task);
   if (threadIdx.x == 0) task = find_task(p, params.schedule);

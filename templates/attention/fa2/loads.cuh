@@ -5,7 +5,7 @@
 #pragma once
 
 #include "templates/attention/fa2/layout.cuh"
-#include "templates/numeric.cuh"
+#include "templates/ptx/convert.cuh"
 #include "templates/ptx/shared.cuh"
 #include "templates/ptx/warp.cuh"
 
@@ -61,24 +61,6 @@ HF_INLINE void load_queries(const AttentionParams& p, const Item& item) {
   });
 }
 
-/// Two of a word's four e4m3 values as 16-bit ones, exactly. Their bits go where the wider format has its
-/// own, and a multiply corrects the exponent's bias. Unlike cvt, this works on SM80 and gives bf16 too.
-HF_INLINE u32 widen(u32 bytes, bool high) {
-  u32 pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(bytes), "r"(high ? 0xB3A2 : 0x9180));
-  constexpr u32 kMinusZeros = 0x80008000;
-  if constexpr (kSame<Element, Half>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;"
-        : "=r"(pair)
-        : "r"(pair << 7 & 0xBF80BF80), "r"(0x5C005C00), "r"(kMinusZeros));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-        : "=r"(pair)
-        : "r"(pair << 4 & 0x87F087F0), "r"(0x7B807B80), "r"(kMinusZeros));
-  }
-  return pair;
-}
-
 /// Loads an item's tiles of K or of V, which lie `kOffset` bytes into a stage. Rows of e4m3 land at `kNarrow`
 /// first, where each thread widens what it copied: once for the block, and with no barrier of its own.
 template <SharedTile kTile, u32 kOffset, u32 kNarrow>
@@ -114,7 +96,8 @@ class KeyLoader {
           const uint4 bytes = shared<uint4>(narrow(down, right));
           const auto put = [&](int half, u32 a, u32 b) {
             shared<uint4>(stage + kOffset + kTile.moved(origin, down, 2 * right + half)) = {
-                widen(a, false), widen(a, true), widen(b, false), widen(b, true)};
+                ptx::widen_e4m3<Element>(a, false), ptx::widen_e4m3<Element>(a, true),
+                ptx::widen_e4m3<Element>(b, false), ptx::widen_e4m3<Element>(b, true)};
           };
           put(0, bytes.x, bytes.y);
           put(1, bytes.z, bytes.w);

@@ -71,7 +71,8 @@ class Softmax {
     }
     if (ptx::any(shift[0] != 0 || shift[1] != 0)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] = fminf(scores[i], kLargestFloat) - shift[i / 2 % 2];
+      for (int i = 0; i < kCount; ++i)
+        scores[i] = ptx::min_or_nan(scores[i], kLargestFloat) - shift[i / 2 % 2];
     }
   }
 

@@ -1,8 +1,10 @@
-// The producer warpgroup: one warp chooses items and loads K, one loads V, and one loads Q and stores output.
+// The producer warpgroup: one warp chooses items and loads K, one loads V, one loads Q and stores output,
+// and one fills the padding.
 #pragma once
 
 #include "templates/attention/fa3/dispenser.cuh"
 #include "templates/attention/fa3/operand.cuh"
+#include "templates/attention/padding.cuh"
 
 namespace hotforge::attention::fa3 {
 
@@ -31,6 +33,11 @@ HF_INLINE void prefetch_q(const Params& p, const Item& item) {
 /// An item is claimed only when the previous one's keys are all on their way. Claiming earlier would
 /// balance the blocks worse; later, the tensor cores would wait.
 HF_INLINE void schedule_and_load_k(const Params& p) {
+  // A launch that is only for prompts often has none, and looking is quicker than drawing every index.
+  if (p.attention.fewest_queries != 0 &&
+      !any_sequence(p.attention, [](const Sequence& sequence) { return sequence.queries != 0; })) {
+    return publish(0, Item{});
+  }
   ptx::Ring<kSettings.stages> ring;
   u32 count = 0;
   Dispenser dispenser(p);
@@ -106,6 +113,7 @@ HF_INLINE void produce(const Params& p, int warp) {
   if (warp == 0) schedule_and_load_k(p);
   if (warp == 1) load_v(p);
   if (warp == 2) load_q_and_store_output(p);
+  if (warp == 3) fill_padding(p.attention, blockIdx.x, gridDim.x);
   if constexpr (kSettings.box == 0) {
     ptx::commit_copies();
     ptx::wait_copies<0>();

@@ -73,6 +73,8 @@ Instance::Instance(Case description) : case_(std::move(description)) {
   args_.top_left = case_.top_left;
   args_.partitions = case_.partitions;
   args_.batch_invariant = case_.batch_invariant;
+  args_.fill_out = case_.fill_out;
+  args_.fill_lse = case_.fill_lse;
   args_.k_descale = allocate_descale(case_.k_descales);
   args_.v_descale = allocate_descale(case_.v_descales);
   args_.lengths_exclude_new = case_.lengths_exclude_new;
@@ -138,7 +140,7 @@ void Instance::place_queries() {
     q_rows_ = offsets_of(case_.queries);
     args_.q_offsets = arena_.integers(q_rows_);
     // Engines pad the token count, and the spare rows belong to no sequence.
-    const std::int64_t total = q_rows_.back() + case_.seed % 3;
+    const std::int64_t total = q_rows_.back() + case_.seed % 3 + case_.spare_rows;
     shape = {total, case_.heads, case_.depth};
     lse = {case_.heads, total};
   } else if (std::count(case_.queries.begin(), case_.queries.end(), longest) != batch) {
@@ -261,8 +263,8 @@ double Instance::lse(int batch, int row, int head) const {
   return read(args_.lse, lse_index(batch, row, head));
 }
 
-AttentionArgs Instance::args(const Mirror& mirror) const {
-  AttentionArgs a = args_;
+AttentionArgs on_device(AttentionArgs args, const Mirror& mirror) {
+  AttentionArgs& a = args;
   for (Tensor* tensor :
        {&a.q, &a.k, &a.v, &a.out, &a.lse, &a.sinks, &a.q_offsets, &a.q_lengths, &a.kv_offsets, &a.kv_lengths,
         &a.slot_table, &a.page_table, &a.new_key_offsets, &a.k_descale, &a.v_descale}) {
@@ -272,7 +274,7 @@ AttentionArgs Instance::args(const Mirror& mirror) const {
     return attention::mask_of(
         {node.kind, node.a, node.b, mirror(node.first), mirror(node.second), mirror(node.functor)});
   });
-  return a;
+  return args;
 }
 
 void Instance::poison() {

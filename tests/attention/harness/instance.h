@@ -70,9 +70,16 @@ struct Case {
   std::vector<float> v_descales{};
   int partitions = 0;
   bool batch_invariant = false;
+  /// Further rows of ragged queries that belong to no sequence.
+  int spare_rows = 0;
+  bool fill_out = false;
+  bool fill_lse = false;
 
   [[nodiscard]] std::string text() const;
 };
+
+/// The same call over a mirror of its tensors' arena.
+AttentionArgs on_device(AttentionArgs args, const Mirror& mirror);
 
 class Instance {
  public:
@@ -83,7 +90,7 @@ class Instance {
   [[nodiscard]] const AttentionArgs& args() const { return args_; }
   [[nodiscard]] Arena& arena() { return arena_; }
   /// The arguments over a mirror of the arena.
-  [[nodiscard]] AttentionArgs args(const Mirror& mirror) const;
+  [[nodiscard]] AttentionArgs args(const Mirror& mirror) const { return on_device(args_, mirror); }
 
   /// Runs flash_attention on the GPU and brings the results back.
   void run(const Config& pins, Stream stream);
@@ -95,7 +102,7 @@ class Instance {
 
   /// What is wrong with the host's outputs, if anything. Each element is compared with an fp64 reference,
   /// and may be off by twice the largest error of plain attention in the same dtype, plus a small constant.
-  /// All else in the output buffers must still be poison.
+  /// All else in the output buffers must still be poison, but for the padding that the case has filled.
   [[nodiscard]] std::string check();
 
  private:
@@ -121,6 +128,7 @@ class Instance {
   [[nodiscard]] std::int64_t query_index(const Tensor& tensor, const Element& at) const;
   [[nodiscard]] std::int64_t key_index(const Tensor& tensor, const Element& at) const;
   [[nodiscard]] std::int64_t lse_index(int batch, int row, int head) const;
+  [[nodiscard]] std::string check_padding() const;
   void add_reference(int batch, int kv_head, Reference& reference) const;
 
   Case case_;

@@ -63,6 +63,24 @@ TestMask chunked(int size) {
           }};
 }
 
+TestMask shifted_chunks(int size) {
+  return {fmt::format("shifted_chunks({})", size), [=](const MaskSetting& s) -> MaskOracle {
+            const std::vector<int> starts = draws(s, 0, s.max_keys);
+            const auto chunk_of = [=](int batch, int key) {
+              return static_cast<int>(std::floor(static_cast<double>(key - starts[batch]) / size));
+            };
+            return {.mask = Mask::chunked(size, s.arena.integers(starts)),
+                    .visible =
+                        [=](const Position& at) {
+                          return chunk_of(at.batch, at.key) == chunk_of(at.batch, at.position);
+                        },
+                    .first_key =
+                        [=](int batch, int position) {
+                          return std::max(starts[batch] + chunk_of(batch, position) * size, 0);
+                        }};
+          }};
+}
+
 TestMask padded() {
   return {"padded", [](const MaskSetting& s) -> MaskOracle {
             const std::vector<int> first = draws(s, 0, s.max_keys / 3);

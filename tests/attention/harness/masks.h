@@ -40,6 +40,8 @@ struct TestMask {
 TestMask causal();
 TestMask window(int left, int right);
 TestMask chunked(int size);
+/// Chunks that are counted from a random key of each sequence.
+TestMask shifted_chunks(int size);
 /// Random padding on both sides.
 TestMask padded();
 /// Random values of a float dtype, some of them -infinity, or random booleans.

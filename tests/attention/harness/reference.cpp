@@ -129,10 +129,31 @@ std::string Instance::check() {
       }
     }
   }
-  if (count_written(whole_out_) != std::ssize(reference_->out))
+  if (count_written(whole_out_) != (case_.fill_out ? elements(args_.out) : std::ssize(reference_->out)))
     return "out was written outside its rows; in " + case_.text();
-  if (args_.lse && count_written(args_.lse) != std::ssize(reference_->lse)) {
+  if (args_.lse &&
+      count_written(args_.lse) != (case_.fill_lse ? elements(args_.lse) : std::ssize(reference_->lse))) {
     return "lse was written outside its rows; in " + case_.text();
+  }
+  return check_padding();
+}
+
+std::string Instance::check_padding() const {
+  // The spare rows of ragged queries are read as the first sequence's, which starts at row 0.
+  const bool ragged = case_.ragged_queries;
+  for (Element at{}; at.batch < (ragged ? 1 : std::ssize(case_.queries)); ++at.batch) {
+    for (at.row = ragged ? q_rows_.back() : case_.queries[at.batch]; at.row < args_.q.shape[ragged ? 0 : 1];
+         ++at.row) {
+      for (at.head = 0; at.head < case_.heads; ++at.head) {
+        bool right = !case_.fill_lse || !args_.lse || lse(at.batch, at.row, at.head) == -HUGE_VAL;
+        for (at.column = 0; case_.fill_out && at.column < case_.value_depth.value_or(case_.depth);
+             ++at.column)
+          right = right && out(at) == 0;
+        if (!right)
+          return fmt::format("padding row {} of sequence {} is not filled; in {}", at.row, at.batch,
+                             case_.text());
+      }
+    }
   }
   return {};
 }

@@ -84,6 +84,7 @@ IndexCase random_index_case(unsigned seed, int heads, int depth, int page, int m
   }
   for (bool* option : {&c.causal, &c.ranges, &c.relative, &c.fill, &c.gaps}) *option = below(2) == 0;
   c.columns = below(2) * below(2 * most_keys);
+  c.fill_all = below(3) == 0;
   return c;
 }
 
@@ -121,6 +122,7 @@ IndexInstance::IndexInstance(const IndexCase& c) : case_(c) {
   args_.causal = c.causal;
   args_.relative = c.relative;
   args_.fill = c.fill;
+  args_.fill_all = c.fill_all;
 }
 
 void IndexInstance::place_queries() {
@@ -221,6 +223,8 @@ void IndexInstance::work_out_answer() {
   const IndexCase& c = case_;
   answer_.assign(elements(out_memory_), NAN);
   const std::int64_t columns = args_.out.shape[1];
+  for (std::int64_t token = 0; c.fill_all && token < args_.out.shape[0]; ++token)
+    std::fill_n(answer_.begin() + token * args_.out.strides[0] + (c.gaps ? 1 : 0), columns, -kInfinity);
   double squares = 0;
   double scores = 0;
   for (int b = 0, token = 0; b < std::ssize(c.keys); ++b) {

@@ -26,6 +26,7 @@ struct IndexCase {
   int columns = 0;
   /// Leaves gaps between the rows of q, q_s, k and out, and spare tokens after the last sequence's.
   bool gaps = false;
+  bool fill_all = false;
 
   [[nodiscard]] std::string text() const;
 };
