@@ -108,7 +108,8 @@ class Step {
   }
 
   HF_INLINE void multiply(u32 thread, Registers& r) const {
-#pragma unroll 8
+    // Unrolled further, it spills under NVRTC 12.4.
+#pragma unroll 4
     for (int depth = 0; depth < kSlice; ++depth) {
       const float* const q = &tiles_.q[depth][thread / 32 * kWarpHeads];
       const float* const k = &tiles_.k[depth][thread % 32 * kLaneKeys];
