@@ -1,6 +1,7 @@
 #include <elf.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 
 #include "base/hash.h"
@@ -44,6 +45,10 @@ std::optional<Cubin> read_cubin(const void* image) {
   // Version 8 of the format moved the architecture to the second byte of the flags.
   const unsigned flags = header.e_ident[EI_ABIVERSION] >= 8 ? header.e_flags >> 8 : header.e_flags;
   Cubin cubin{hash128({bytes, size}), static_cast<int>(flags & 0xFF)};
+  // From CUDA 13 on, every cubin has a note that names its toolkit.
+  constexpr std::string_view kRelease = "Cuda compilation tools, release ";
+  if (const std::size_t at = std::string_view(bytes, size).find(kRelease); at != std::string_view::npos)
+    std::from_chars(bytes + at + kRelease.size(), bytes + size, cubin.cuda);
   for (int i = 0; i < header.e_shnum; ++i) {
     constexpr std::string_view kPrefix = ".nv.info.";
     const Elf64_Shdr info = section(i);

@@ -231,7 +231,7 @@ void MemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstream str
 void ModuleLoadData(CUmodule* module, const void* image) {
   CUctx_st& context = current();
   std::optional<Cubin> cubin = read_cubin(image);
-  require(cubin && version() >= 13000, CUDA_ERROR_INVALID_IMAGE);
+  require(cubin && version() / 1000 >= cubin->cuda, CUDA_ERROR_INVALID_IMAGE);
   require(cubin->arch == context.gpu.arch, CUDA_ERROR_NO_BINARY_FOR_GPU);
   *module = new CUmod_st{&context, context.default_stream.id, std::move(*cubin)};
   ++state.record.modules_loaded;

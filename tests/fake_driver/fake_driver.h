@@ -4,7 +4,8 @@
 // it with LD_LIBRARY_PATH=FAKE_DRIVER_FOLDER, a macro that the target defines. These variables script it:
 //
 //   FAKE_CUDA_GPUS     names from known_gpus(), joined by commas; "h100,h100" by default
-//   FAKE_CUDA_VERSION  the newest CUDA that it supports; 13000 by default. Below 13000 it loads no cubin
+//   FAKE_CUDA_VERSION  the newest CUDA that it supports; 13000 by default. It loads no cubin
+//                      of a later major version
 //   FAKE_CUDA_MEMORY   bytes on each device; 80 GiB by default
 //   FAKE_CUDA_MAPPING  0 for devices that cannot map memory
 //   FAKE_CUDA_KERNELS  KERNEL=WHAT pairs joined by spaces, of which the last that matches counts. KERNEL is

@@ -13,6 +13,8 @@ struct Cubin {
   std::string hash;
   /// As Gpu::arch.
   int arch = 0;
+  /// The major version of the toolkit that made it.
+  int cuda = 12;
   /// The size of each entry point's one parameter.
   std::map<std::string, std::size_t> entry_points;
 };
