@@ -3,7 +3,7 @@ if(NOT TARGET hotforge_python)
 endif()
 get_target_property(python hotforge_python INTERPRETER)
 set(environment PYTHONPATH=${PROJECT_BINARY_DIR}/python FAKE_DRIVER=${PROJECT_BINARY_DIR}/fake_driver
-                HOTFORGE_CACHE=${CMAKE_CURRENT_BINARY_DIR}/cache.db)
+                HOTFORGE_CACHE=${CMAKE_CURRENT_BINARY_DIR}/cache.db OMP_NUM_THREADS=1)
 
 file(GLOB files CONFIGURE_DEPENDS test_*.py)
 foreach(file IN LISTS files)

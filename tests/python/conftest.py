@@ -5,23 +5,24 @@ import pytest
 from hotforge._tracing import NATIVE
 
 
-@pytest.fixture(params=["gpu", "stand_in"])
-def device(request, monkeypatch):
-    """Runs a torch test on the GPU; and on the CPU with no kernel, which tests the Python around it."""
+def inference(device):
     import torch
 
     torch.manual_seed(0)
-    if request.param == "stand_in":
-        import plain
-
-        monkeypatch.setitem(NATIVE, "flash_attention", plain.flash_attention)
-    elif not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     with torch.no_grad():
-        yield "cuda" if request.param == "gpu" else "cpu"
+        yield device
     # Importing the compiler takes seconds, so only the tests that did are cleaned up after.
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Runs a torch test on the CPU with no kernel, which tests the Python around it."""
+    import plain
+
+    monkeypatch.setitem(NATIVE, "flash_attention", plain.flash_attention)
+    yield from inference("cpu")
 
 
 @pytest.fixture
@@ -30,6 +31,21 @@ def gpu():
 
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield "cuda"
+    yield from inference("cuda")
+
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "stand_in"])
+def device(request):
+    return request.getfixturevalue(request.param)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "smoke: is part of the GPU suite's quick run")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("gpu")

@@ -3,11 +3,15 @@
 import copy
 import os
 
+import plain
 import pytest
+import tiny_models
 import torch
 import transformers
 
 from hotforge import InvalidArgumentError
+from hotforge._tracing import NATIVE
+from hotforge.compat._model_mask import make_mask
 from hotforge.compat.transformers import register
 
 register()
@@ -113,6 +117,7 @@ def test_a_window_that_only_the_mask_tells(device):
             assert_as_close(*stage)
 
 
+@pytest.mark.smoke
 def test_holes_packed_sequences_and_a_callers_own_mask(device):
     models = build("llama", device)
     tokens, holes = prompts(device, 60, [0, 0])
@@ -141,11 +146,61 @@ def test_sequences_packed_by_offsets_do_not_see_each_other(device, use_cache):
     assert_as_close(*apart, packed.logits.float())
 
 
-@pytest.mark.parametrize("name", ["sinks", "indices", "block_indices", "head_mask", "cu_seq_lens_q"])
+@pytest.mark.parametrize("name", ["sinks", "block_indices", "head_mask", "cu_seq_lens_q"])
 def test_a_keyword_that_would_change_the_result_is_refused(name):
     attend, x = transformers.AttentionInterface()["hotforge"], torch.zeros(1, 2, 4, 64)
     with pytest.raises(InvalidArgumentError, match=f"{name} is given"):
         attend(torch.nn.Module(), x, x, x, None, **{name: torch.zeros(1)})
+
+
+def masks_given(model, monkeypatch, **inputs):
+    calls = []
+    monkeypatch.setitem(
+        NATIVE, "flash_attention", lambda *a, **k: calls.append(k) or plain.flash_attention(*a, **k)
+    )
+    model(**inputs)
+    return [
+        (bool(each["causal"]), each.get("window"), getattr(each.get("mask"), "shape", None)) for each in calls
+    ]
+
+
+@pytest.mark.parametrize("compiled", ["no", "whole", "layers"])
+def test_plain_masks_reach_the_kernels_with_no_square_tensor(stand_in, monkeypatch, compiled):
+    model = build("gemma2", stand_in)[2]
+    for part in {"no": [], "whole": [model], "layers": model.model.layers}[compiled]:
+        part.compile(fullgraph=True, backend="eager")
+    tokens, mask = prompts(stand_in, 60, [0, 7])
+    given = masks_given(model, monkeypatch, input_ids=tokens[:, :60], attention_mask=mask)
+    assert given == [(True, (23, 0), (2, 1, 1, 60)), (True, None, (2, 1, 1, 60))]
+
+
+def test_a_mask_that_a_layer_edits_in_place_is_honoured(device):
+    def hide_a_key(layer, args, keywords):
+        keywords["attention_mask"][..., 5:, 3] = -1e4
+
+    models = build("llama", device)
+    for model in models:
+        model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    tokens, mask = prompts(device, 20, [0, 2])
+    assert_as_close(*(model(tokens[:, :20], mask).logits.float() for model in models))
+
+
+def test_a_mask_moves_between_devices_without_being_written_out():
+    mask = make_mask(
+        batch_size=2, q_length=9, kv_length=9, q_offset=0, allow_is_causal_skip=True,
+        mask_function=transformers.masking_utils.causal_mask_function,
+    )  # fmt: skip
+    moved = mask.to("meta", non_blocking=True)
+    assert (moved.device.type, moved.shape, moved.pattern) == ("meta", (2, 1, 9, 9), mask.pattern)
+    assert mask.pattern.values is None
+    assert torch.equal(mask.to(torch.float64)[1, 0] == 0, torch.ones(9, 9).tril().bool())
+
+
+def test_a_loaded_model_is_refused_the_switch_too():
+    config = tiny_models.small("minimax_m3_vl_text")
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with pytest.raises(InvalidArgumentError, match="block-sparse"):
+        model.set_attn_implementation("hotforge")
 
 
 def test_a_compiled_model(device):

@@ -1,81 +1,32 @@
 """An attention implementation for Hugging Face transformers: `attn_implementation="hotforge"`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from hotforge import InvalidArgumentError, flash_attention
+from hotforge.compat._model_check import check_models_on_load
+from hotforge.compat._model_mask import LazyMask, make_mask
 
 __all__ = ["register"]
 
 
-@dataclass
-class _Window:
-    """A causal sliding window, as a model's mask. Some models tell their layers of it in no other way."""
-
-    size: int
-    padding: Tensor | None
-    # A mask that is made ahead of a forward pass goes through the library again, which asks this.
-    ndim: int = 4
-
-
-def _padding(mask: Tensor | None, keys: int, key_offset: int) -> Tensor | None:
-    """The [B, tokens] mask up to the last key, or None if it hides nothing."""
-    if mask is None:
-        return None
-    # A negative amount cuts.
-    mask = torch.nn.functional.pad(mask, (0, key_offset + keys - mask.shape[1]))
-    # Reading the mask waits for the GPU, once for all layers.
-    readable = not torch.compiler.is_compiling() and not (
-        mask.is_cuda and torch.cuda.is_current_stream_capturing()
-    )
-    return None if readable and mask[:, key_offset:].all() else mask
-
-
-def _make_mask(**arguments: Any) -> Tensor | _Window | None:
-    """The cheapest exact form of a model's mask.
-
-    Plain and sliding-window masks stay implicit, so that hidden tiles are skipped, and only their padding is
-    kept. Anything else is written out as a boolean [B, 1, Sq, Sk].
-    """
-    padding, pattern = arguments.get("attention_mask"), arguments.get("mask_function")
-    if isinstance(padding, _Window):
-        return padding
-    keys, key_offset = arguments["kv_length"], arguments.get("kv_offset", 0)
-    if arguments.get("allow_is_bidirectional_skip") and pattern is masking_utils.bidirectional_mask_function:
-        return _padding(padding, keys, key_offset)
-
-    # A static cache has empty slots after the last query, and may keep their place on the GPU.
-    start = arguments.get("q_offset")
-    aligned = isinstance(start, int) and start + arguments["q_length"] == key_offset + keys
-    if aligned and arguments.get("allow_is_causal_skip"):
-        if pattern is masking_utils.causal_mask_function:
-            return _padding(padding, keys, key_offset)
-        size, config = arguments.get("local_size"), arguments.get("config")
-        chunked = size == getattr(config, "attention_chunk_size", None)
-        if size and size == getattr(config, "sliding_window", None) and not chunked:
-            padding = _padding(padding, keys, key_offset)
-            return padding if keys <= size else _Window(size, padding)
-    explicit = {**arguments, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    mask: Tensor = masking_utils.sdpa_mask(**explicit)
-    return mask
-
-
-def _refuse_unsupported(others: dict[str, Any], mask: Tensor | _Window | None) -> None:
-    names = ["head_mask", "sinks"]
-    # Sparse models give the chosen keys both ways, or else leave the choice to their own kernel.
-    if not isinstance(mask, Tensor) or mask.ndim == 2:
-        names += ["indices", "block_indices"]
-    given = [name for name in names if others.get(name) is not None]
+def _refuse_unsupported(others: dict[str, Any]) -> None:
+    given = [name for name in ("head_mask", "sinks", "block_indices") if others.get(name) is not None]
     if others.get("output_attentions"):
         given.append("output_attentions")
     if given:
         raise InvalidArgumentError(
             f'{given[0]} is given, and hotforge does not support it; use attn_implementation="eager"'
         )
+
+
+def _chosen(indices: Tensor, keys: int) -> Tensor:
+    """The boolean [B, 1, Sq, Sk] mask of a sparse model's choice of keys, [B, Sq, count]."""
+    hidden = indices.new_zeros((*indices.shape[:2], keys), dtype=torch.bool)
+    return hidden.scatter(2, indices.long(), True)[:, None]
 
 
 def _same_sequence(query: Tensor, key: Tensor, causal: bool, others: dict[str, Any]) -> Tensor:
@@ -100,7 +51,7 @@ def _joined(a: Tensor | None, b: Tensor) -> Tensor:
         return b
     if a.dtype == torch.bool:
         return a & b if b.dtype == torch.bool else torch.where(a, b, -torch.inf)
-    return torch.where(b, a, -torch.inf) if b.dtype == torch.bool else a + b
+    return torch.where(b, a, torch.finfo(a.dtype).min) if b.dtype == torch.bool else a + b
 
 
 def _attention(
@@ -108,33 +59,40 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | _Window | None,
+    attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] tensors, and returns [B, Sq, H, Dv] and no weights."""
     if dropout:
         raise InvalidArgumentError(f"dropout is {dropout}, and hotforge has none; call model.eval()")
-    _refuse_unsupported(others, attention_mask)
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    mask, window, keys = attention_mask, None, key.shape[2]
-    if isinstance(mask, _Window):
-        causal, sliding_window = True, mask.size
-        mask = mask.padding
-    if mask is not None and mask.ndim != 2:
-        # It says everything, and the queries need not be the last keys.
-        mask, causal = mask[..., :keys], False
+    _refuse_unsupported(others)
+    # As in eager attention, a mask says everything. A layer's own flag and window may disagree with it.
+    mask, causal, window, keys = attention_mask, False, None, key.shape[2]
+    if mask is None:
+        causal = bool(is_causal)
+    elif (
+        isinstance(mask, LazyMask)
+        and mask.pattern.values is None
+        and mask.shape[2:] == (query.shape[2], keys)
+    ):
+        pattern = mask.pattern
+        mask, causal = pattern.padding, pattern.causal
+        window = (pattern.window - 1, 0) if pattern.window else None
     else:
-        mask = None if mask is None else mask[:, None, None, -keys:].bool()
-        window = (sliding_window - 1, sliding_window - 1) if sliding_window else None
+        mask = mask[(None,) * (4 - mask.ndim)][..., :keys]
+    # The queries of padding tokens may see no key.
+    some_blind = mask is not None and query.shape[2] > 1 and (causal or mask.shape[2] > 1)
     if position_bias is not None:
         mask = _joined(mask, position_bias)
+    if indices is not None:
+        mask = _joined(mask, _chosen(indices, keys))
     if others.get("cu_seq_lens_q") is not None:
         mask = _joined(mask, _same_sequence(query, key, causal, others))
 
@@ -144,13 +102,17 @@ def _attention(
     q, k, v = [each.to(dtype).transpose(1, 2) for each in (query, key, value)]
     q, k, v = [each if each.stride(3) == 1 else each.contiguous() for each in (q, k, v)]
     sinks = s_aux if s_aux is None or s_aux.dtype == dtype else s_aux.float()
-    out = flash_attention(
-        q, k, v, causal=causal, window=window, mask=mask, scale=scaling, softcap=softcap, sinks=sinks
-    )
-    return out, None
+    options: dict[str, Any] = {"causal": causal, "window": window, "scale": scaling, "softcap": softcap}
+    if not some_blind:
+        return flash_attention(q, k, v, mask=mask, sinks=sinks, **options), None
+    # Eager attention gives those the mean of all values, and a recurrent layer carries it into real tokens.
+    out, lse = flash_attention(q, k, v, mask=mask, sinks=sinks, return_lse=True, **options)
+    mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
+    return torch.where(lse.isneginf().mT.contiguous()[..., None], mean, out), None
 
 
 def register(name: str = "hotforge") -> None:
-    """Makes `attn_implementation=name` work for every model that uses transformers' attention interface."""
+    """Makes `attn_implementation=name` work. A model that it cannot serve is refused as it loads."""
     AttentionInterface.register(name, _attention)
-    AttentionMaskInterface.register(name, _make_mask)
+    AttentionMaskInterface.register(name, make_mask)
+    check_models_on_load(name)
