@@ -22,7 +22,7 @@ file(CREATE_LINK ../../hotforge ${package}/hotforge SYMBOLIC)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(hotforge_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(hotforge_python PRIVATE hotforge fmt::fmt)
+target_link_libraries(hotforge_python PRIVATE hotforge hotforge_driver fmt::fmt)
 add_dependencies(hotforge_python hotforge_program)
 target_compile_definitions(hotforge_python PRIVATE HOTFORGE_VERSION="${PROJECT_VERSION}")
 set_target_properties(hotforge_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package}

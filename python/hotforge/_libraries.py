@@ -29,7 +29,9 @@ def float_name(dtype: object) -> str:
 
 
 class Adapter:
-    """Any library: calls run on the legacy default stream, and the caller brings the outputs."""
+    """Any library. Its streams are unknown, so a call runs on the legacy default one, and waits for it."""
+
+    knows_streams = False
 
     def export(self, tensor: Any, stream: int) -> object:
         """A DLPack capsule whose contents are ready for work on `stream`."""
@@ -37,16 +39,26 @@ class Adapter:
             return tensor.__dlpack__()
         return tensor.__dlpack__(stream=stream or _DLPACK_LEGACY_STREAM)
 
+    def hides_e4m3(self, tensor: Any) -> bool:
+        """Whether `export` passes the tensor's e4m3 values off as uint8."""
+        return False
+
     def current_stream(self, tensor: Any) -> int:
         return 0
 
     def empty(self, like: Any, shape: list[int], dtype: object, stream: int | None) -> object:
         """An uninitialised tensor on the device of `like`, or None if there is no way to make one."""
-        return None
+        if not hasattr(like, "__array_namespace__"):
+            return None
+        library = like.__array_namespace__()
+        dtype = like.dtype if dtype is None else getattr(library, float_name(dtype))
+        return library.empty(tuple(shape), dtype=dtype, device=like.device)
 
 
 class TorchAdapter(Adapter):
     """With torch 2.11 or later, the native module calls only `empty`."""
+
+    knows_streams = True
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
@@ -54,7 +66,11 @@ class TorchAdapter(Adapter):
 
     def export(self, tensor: Any, stream: int) -> object:
         # Unlike __dlpack__, this takes parameters, and tensors that are not on the current device.
-        return self._torch.to_dlpack(tensor)
+        return self._torch.to_dlpack(tensor.view(self._torch.uint8) if self.hides_e4m3(tensor) else tensor)
+
+    def hides_e4m3(self, tensor: Any) -> bool:
+        # torch 2.8 exports no 8-bit floats.
+        return tensor.dtype is self._torch.float8_e4m3fn
 
     def current_stream(self, tensor: Any) -> int:
         return self._torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
@@ -72,6 +88,8 @@ class TorchAdapter(Adapter):
 
 
 class CupyAdapter(Adapter):
+    knows_streams = True
+
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
 
@@ -83,13 +101,18 @@ class CupyAdapter(Adapter):
         return int(self._cupy.cuda.get_current_stream(tensor.device.id).ptr)
 
     def empty(self, like: Any, shape: list[int], dtype: object, stream: int | None) -> object:
-        cuda = self._cupy.cuda
         # The memory pool keeps a free list for each stream.
-        with (
-            like.device,
-            cuda.get_current_stream() if stream is None else cuda.Stream.from_external(_Stream(stream)),
-        ):
+        with like.device, self._stream(stream):
             return self._cupy.empty(shape, like.dtype if dtype is None else float_name(dtype))
+
+    def _stream(self, handle: int | None) -> Any:
+        cuda = self._cupy.cuda
+        if handle is None:
+            return cuda.get_current_stream()
+        # CuPy 14 brought the first way, and warns of the second.
+        if hasattr(cuda.Stream, "from_external"):
+            return cuda.Stream.from_external(_Stream(handle))
+        return cuda.ExternalStream(handle)
 
 
 class _Stream:

@@ -4,6 +4,7 @@ It returns nothing and writes tensors that the traced code allocated, so it need
 """
 
 import ctypes
+import weakref
 from typing import Any
 
 import torch
@@ -13,8 +14,21 @@ from hotforge._libraries import float_name
 from hotforge._native import Functor, Mask, Runtime
 from hotforge._tracing import NATIVE, Arguments, Results
 
-# The masks, functors and runtimes that graphs refer to, by id. A graph may run at any time, so none leaves.
-_held: dict[int, object] = {}
+# The masks, functors and runtimes that graphs refer to, by id. A compiled function is given its own again
+# at each call, and compiles anew for another.
+_known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _recall(name: str, address: int, parts: dict[str, list[Any]]) -> object:
+    """The object, with the tensors that the graph gives for its own: they may be copies."""
+    known = _known.get(address)
+    if known is None:
+        raise InvalidArgumentError(
+            f"the {name} that this graph was traced with is gone; keep a reference to it"
+        )
+    if isinstance(known, Runtime):
+        return known
+    return known._with(tuple(parts.get(f"{name}.inputs", ())), tuple(parts.get(f"{name}.outputs", ())))
 
 
 def _run(
@@ -27,11 +41,16 @@ def _run(
     objects: list[int],
     config: str,
 ) -> None:
-    values = [*outputs, *inputs, *integers, *numbers, *(_held[each] for each in objects)]
-    arguments: Arguments = {"config": config or None}
-    for name, value in zip(names.split(), values, strict=True):
-        # A name that comes twice is a pair.
-        arguments[name] = (arguments[name], value) if name in arguments else value
+    parts: dict[str, list[Any]] = {}
+    for name, value in zip(names.split(), [*outputs, *inputs, *integers, *numbers, *objects], strict=True):
+        parts.setdefault(name, []).append(value)
+    # A name that comes twice is a pair. One with a dot is a part of an object.
+    arguments = {
+        name: each[0] if len(each) == 1 else tuple(each) for name, each in parts.items() if "." not in name
+    }
+    for name, address in zip(reversed(parts), reversed(objects), strict=False):
+        arguments[name] = _recall(name, address, parts)
+    arguments["config"] = config or None
     NATIVE[function](**arguments)
 
 
@@ -45,9 +64,9 @@ _library.impl("call", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("hotforge::call", lambda *arguments: None, lib=_library)
 
 
-def _hold(address: int) -> int:
+def _remember(address: int) -> int:
     # The tracer cannot pass an object that it does not understand, only its id. The caller keeps it alive.
-    _held[address] = ctypes.cast(address, ctypes.py_object).value
+    _known[address] = ctypes.cast(address, ctypes.py_object).value
     return address
 
 
@@ -56,7 +75,7 @@ def _float_dtype(dtype: object) -> Any:
 
 
 # Both run as the graph is traced, and not as part of it.
-hold = torch.compiler.assume_constant_result(_hold)
+remember = torch.compiler.assume_constant_result(_remember)
 float_dtype = torch.compiler.assume_constant_result(_float_dtype)
 
 
@@ -73,7 +92,13 @@ def trace(
     if isinstance(config, dict):
         config = " ".join([f"{name}={value}" for name, value in config.items()])
 
-    lists: dict[str, list[tuple[str, Any]]] = {"inputs": [], "integers": [], "numbers": [], "objects": []}
+    lists: dict[str, list[tuple[str, Any]]] = {
+        "outputs": list(outputs.items()),
+        "inputs": [],
+        "integers": [],
+        "numbers": [],
+        "objects": [],
+    }
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor):
             if value.requires_grad and torch.is_grad_enabled():
@@ -90,10 +115,14 @@ def trace(
         elif isinstance(value, float):
             lists["numbers"].append((name, value))
         elif isinstance(value, (Mask, Functor, Runtime)):
-            lists["objects"].append((name, hold(id(value))))
+            lists["objects"].append((name, remember(id(value))))
+            lists["inputs"] += [(f"{name}.inputs", each) for each in getattr(value, "_inputs", ())]
+            lists["outputs"] += [(f"{name}.outputs", each) for each in getattr(value, "_outputs", ())]
+            # A CUDA graph that the compiler records serves only the numbers that were bound then.
+            lists["integers"].append((f"{name}.numbers", getattr(value, "_numbers", 0)))
         else:
             raise TypeError(f"{name} is a {type(value).__name__}, which a compiled call cannot take")
-    names = [*outputs, *[name for entries in lists.values() for name, _ in entries]]
+    names = [name for entries in lists.values() for name, _ in entries]
     values = [[value for _, value in entries] for entries in lists.values()]
-    torch.ops.hotforge.call(function, " ".join(names), list(outputs.values()), *values, config)
+    torch.ops.hotforge.call(function, " ".join(names), *values, config)
     return result

@@ -32,7 +32,7 @@ Mask read_mask(Call& call) {
 
   const nb::handle mask = call.object("mask");
   if (!mask) return result;
-  if (nb::isinstance<HeldMask>(mask)) return result & nb::cast<const HeldMask&>(mask).mask;
+  if (nb::isinstance<HeldMask>(mask)) return result & current_mask(call, mask);
   if (!nb::hasattr(mask, "__dlpack__")) refuse_type("mask", mask, "a hotforge.Mask or a CUDA tensor");
   return result & Mask::tensor(call.tensor("mask"));
 }

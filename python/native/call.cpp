@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <nanobind/stl/string_view.h>
 
+#include "driver/context.h"
+#include "driver/stream.h"
 #include "errors.h"
 #include "runtime.h"
 
@@ -11,6 +13,13 @@ namespace {
 
 [[noreturn]] void refuse_call(const char* function, const std::string& fault) {
   throw nb::type_error(fmt::format("{}() {}", function, fault).c_str());
+}
+
+// A capture runs nothing, and any wait would spoil it.
+void wait_for(int device, Stream stream, Stream unless_capturing) {
+  const nb::gil_scoped_release unlocked;
+  const driver::ContextScope entered(driver::Context::for_device(device));
+  if (!driver::capture_id(unless_capturing)) driver::synchronize(stream);
 }
 
 }  // namespace
@@ -56,7 +65,26 @@ nb::handle Call::object(std::string_view name) {
 Tensor Call::hold(std::string_view name, nb::handle tensor) {
   HeldTensor held = read_tensor(name, tensor, stream_);
   if (!held.owner.is(tensor)) owners_.push_back(std::move(held.owner));
+  const bool same_device = device_ < 0 || device_ == held.view.device;
+  if (device_ < 0) device_ = held.view.device;
+  if (!held.stream_ordered) {
+    waits_ = true;
+  } else if (!stream_given_ && same_device && !same_library(tensor, first_)) {
+    await_library(name, tensor);
+  }
   return held.view;
+}
+
+void Call::await_library(std::string_view name, nb::handle tensor) {
+  const Stream own = current_stream(name, tensor);
+  if (own == stream_) return;
+  wait_for(device_, own, stream_);
+  waits_ = true;
+}
+
+void Call::launched(OwnedRuntime* runtime) const {
+  if (runtime != nullptr) runtime->launched(device_, stream_);
+  if (waits_) wait_for(device_, stream_, stream_);
 }
 
 Tensor Call::tensor(std::string_view name) {
@@ -104,7 +132,10 @@ Workspace Call::workspace() {
 CallOptions Call::options() {
   CallOptions options;
   if (const nb::handle config = object("config")) options.pins = read_config(config);
-  if (const nb::handle runtime = object("runtime")) options.runtime = read_runtime(runtime);
+  if (const nb::handle runtime = object("runtime")) {
+    runtime_ = read_owned_runtime(runtime);
+    options.runtime = runtime_->for_kernels();
+  }
   options.workspace = workspace();
   return options;
 }

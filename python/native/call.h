@@ -3,12 +3,14 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "hotforge/plan.h"
+#include "owned_runtime.h"
 #include "tensors.h"
 
 namespace hotforge::python {
@@ -25,6 +27,8 @@ class Call {
   /// Null if absent.
   nb::handle object(std::string_view name);
   Tensor tensor(std::string_view name);
+  /// Reads a tensor that is no argument of its own, such as a mask's.
+  Tensor hold(std::string_view name, nb::handle tensor);
   bool flag(std::string_view name);
   /// 0 if absent.
   std::int64_t integer(std::string_view name);
@@ -43,6 +47,12 @@ class Call {
   /// Raises TypeError for an argument that nothing asked for.
   void finish() const;
 
+  /// The one that options() read; null for the default runtime.
+  [[nodiscard]] const std::shared_ptr<OwnedRuntime>& runtime() const { return runtime_; }
+  /// Follows the launch. If some tensor's library does not follow the call's stream, it waits for the kernel:
+  /// DLPack has no other way to hold back that library's next use, or reuse, of the memory.
+  void launched(OwnedRuntime* runtime) const;
+
  private:
   struct Argument {
     std::string_view name;
@@ -51,7 +61,7 @@ class Call {
   };
 
   Argument* find(std::string_view name);
-  Tensor hold(std::string_view name, nb::handle tensor);
+  void await_library(std::string_view name, nb::handle tensor);
 
   const char* function_;
   std::vector<Argument> arguments_;
@@ -59,6 +69,9 @@ class Call {
   nb::handle first_;
   Stream stream_ = nullptr;
   bool stream_given_ = false;
+  int device_ = -1;
+  bool waits_ = false;
+  std::shared_ptr<OwnedRuntime> runtime_;
 };
 
 }  // namespace hotforge::python

@@ -34,7 +34,7 @@ struct Fp4Gemv {
     args.residual = call.tensor("residual");
     if (const nb::handle epilogue = call.object("epilogue")) {
       if (!nb::isinstance<HeldFunctor>(epilogue)) refuse_type("epilogue", epilogue, "a hotforge.Functor");
-      args.epilogue = nb::cast<const HeldFunctor&>(epilogue).functor;
+      args.epilogue = current_functor(call, epilogue);
     }
     args.constant_weights = call.flag("constant_weights");
 

@@ -33,14 +33,20 @@ void bind_call(nb::module_& module, const char* name,
           const nb::gil_scoped_release unlocked;
           run(args, call.stream(), options);
         }
+        call.launched(call.runtime().get());
         return result;
       },
       doc);
 }
 
+template <class Args>
+struct HeldPlan : PlanFor<Args> {
+  std::shared_ptr<OwnedRuntime> runtime;
+};
+
 template <class Op>
 void bind_plan(nb::module_& module, const char* name, const char* class_name) {
-  using OpPlan = PlanFor<typename Op::Args>;
+  using OpPlan = HeldPlan<typename Op::Args>;
   nb::class_<OpPlan, Plan>(module, class_name)
       .def(
           "run",
@@ -54,6 +60,7 @@ void bind_plan(nb::module_& module, const char* name, const char* class_name) {
               const nb::gil_scoped_release unlocked;
               self.run(args, call.stream(), workspace);
             }
+            call.launched(self.runtime.get());
             return result;
           },
           "Launches with no look-up. Takes the operation's arguments, but for config and runtime.");
@@ -66,7 +73,7 @@ void bind_plan(nb::module_& module, const char* name, const char* class_name) {
         const CallOptions options = call.options();
         call.finish();
         const nb::gil_scoped_release unlocked;
-        return prepare(args, options);
+        return OpPlan{prepare(args, options), call.runtime()};
       },
       "Chooses, compiles and loads the kernel for the operation's arguments, and launches nothing.");
 }

@@ -12,10 +12,9 @@ namespace {
 
 using namespace nb::literals;
 
-// Python's Runtime. The runtime behind it is never destroyed: a captured graph may still use its kernels,
-// and the garbage collector cannot know.
+// Python's Runtime, which shares the runtime behind it with its plans.
 struct RuntimeHandle {
-  Runtime* runtime = nullptr;
+  std::shared_ptr<OwnedRuntime> runtime;
 };
 
 Mode read_mode(nb::handle value) {
@@ -33,7 +32,7 @@ void make_runtime(RuntimeHandle* self, nb::handle mode, nb::handle cache, nb::ha
   if (!cache.is_none()) options.cache = read_path("cache", cache);
   if (!templates.is_none()) options.templates = read_path("templates", templates);
   if (!shipped.is_none()) options.shipped = read_paths("shipped", shipped);
-  new (self) RuntimeHandle{new Runtime(options)};
+  new (self) RuntimeHandle{OwnedRuntime::make(options)};
 }
 
 nb::dict rejections(const Plan& plan) {
@@ -76,7 +75,9 @@ Config read_config(nb::handle value) {
   return config;
 }
 
-Runtime* read_runtime(nb::handle value) {
+Runtime* read_runtime(nb::handle value) { return read_owned_runtime(value)->get(); }
+
+std::shared_ptr<OwnedRuntime> read_owned_runtime(nb::handle value) {
   return convert<RuntimeHandle>("runtime", value, "a hotforge.Runtime").runtime;
 }
 
@@ -93,10 +94,11 @@ void bind_runtime(nb::module_& module) {
       "counters", [] { return Runtime::global().counters(); }, "The default runtime's counters.");
 
   nb::class_<RuntimeHandle>(module, "Runtime",
-                            "A mode and caches of its own. What is not given comes from the environment.")
+                            "A mode and caches of its own. What is not given comes from the environment.",
+                            nb::is_weak_referenceable())
       .def("__init__", make_runtime, nb::kw_only(), "mode"_a = nb::none(), "cache"_a = nb::none(),
            "shipped"_a = nb::none(), "templates"_a = nb::none())
-      .def("counters", [](const RuntimeHandle& self) { return self.runtime->counters(); });
+      .def("counters", [](const RuntimeHandle& self) { return self.runtime->get()->counters(); });
 
   nb::class_<Plan>(module, "Plan", "A kernel chosen, compiled and loaded ahead of its launches.")
       .def_prop_ro("config", [](const Plan& self) { return self.config().text(); })

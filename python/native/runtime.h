@@ -5,6 +5,7 @@
 
 #include "hotforge/config.h"
 #include "hotforge/runtime.h"
+#include "owned_runtime.h"
 
 namespace hotforge::python {
 
@@ -14,6 +15,7 @@ std::vector<std::string> read_paths(std::string_view name, nanobind::handle valu
 /// Text or a dict.
 Config read_config(nanobind::handle value);
 Runtime* read_runtime(nanobind::handle value);
+std::shared_ptr<OwnedRuntime> read_owned_runtime(nanobind::handle value);
 
 void bind_runtime(nanobind::module_& module);
 /// Workloads, pre-warming and cache files.

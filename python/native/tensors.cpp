@@ -32,6 +32,7 @@ struct Library {
   nb::object empty;
   // Set for torch alone.
   nb::object gradients_enabled;
+  bool knows_streams = false;
 };
 
 nb::object libraries() { return nb::module_::import_("hotforge._libraries"); }
@@ -54,6 +55,7 @@ const Library& library_of(std::string_view name, nb::handle tensor) {
   const nb::object adapter = libraries().attr("adapter_for")(tensor);
   Library library{nb::borrow(type), exchange_table(type), adapter, adapter.attr("empty"),
                   nb::getattr(adapter, "gradients_enabled", nb::handle())};
+  library.knows_streams = library.table != nullptr || nb::cast<bool>(adapter.attr("knows_streams"));
   return known.try_emplace(type.ptr(), std::move(library)).first->second;
 }
 
@@ -137,13 +139,21 @@ HeldTensor read_tensor(std::string_view name, nb::handle tensor, Stream stream) 
   const Library& library = library_of(name, tensor);
   if (library.gradients_enabled) refuse_gradient(name, tensor, library);
   if (library.table != nullptr)
-    return {view_of(name, tensor, exchange(name, library, tensor)), nb::borrow(tensor)};
+    return {view_of(name, tensor, exchange(name, library, tensor)), nb::borrow(tensor), true};
 
   // The capsule is never consumed, so its own destructor releases the tensor.
   nb::object capsule = library.adapter.attr("export")(tensor, handle_of(stream));
   const auto* exported = static_cast<const DLTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (exported == nullptr) throw nb::python_error();
-  return {view_of(name, tensor, *exported), std::move(capsule)};
+  Tensor view = view_of(name, tensor, *exported);
+  if (view.dtype == DType::u8 && library.adapter.attr("hides_e4m3")(tensor).is(Py_True))
+    view.dtype = DType::e4m3;
+  return {view, std::move(capsule), library.knows_streams};
+}
+
+bool same_library(nb::handle a, nb::handle b) {
+  return a.type().is(b.type()) ||
+         (library_of("", a).gradients_enabled && library_of("", b).gradients_enabled);
 }
 
 Stream current_stream(std::string_view name, nb::handle tensor) {

@@ -18,11 +18,16 @@ namespace nb = nanobind;
 struct HeldTensor {
   Tensor view;
   nb::object owner;
+  /// Whether its library does its work, and reuses its memory, in the order of current_stream().
+  bool stream_ordered = false;
 };
 
 /// Refuses all but CUDA tensors, naming the argument as `name`. A 0-d tensor is read as shape [1].
 /// `stream` is where the tensor will be used, for libraries that do their work on a hidden one.
 HeldTensor read_tensor(std::string_view name, nb::handle tensor, Stream stream = nullptr);
+
+/// For two tensors that have been read.
+bool same_library(nb::handle a, nb::handle b);
 
 /// The current stream of the tensor's library, on the tensor's device.
 Stream current_stream(std::string_view name, nb::handle tensor);

@@ -239,6 +239,7 @@ void ModuleLoadData(CUmodule* module, const void* image) {
 
 void ModuleUnload(CUmodule module) {
   state.record.stale_releases += module->context_id == module->context->default_stream.id ? 0 : 1;
+  ++state.record.modules_unloaded;
   delete module;
 }
 

@@ -55,6 +55,7 @@ struct Record {
   std::vector<Launch> launches;
   /// Calls that wait for the device.
   int synchronisations = 0;
+  int modules_unloaded = 0;
   int allocations = 0;
   int modules_loaded = 0;
   int event_queries = 0;

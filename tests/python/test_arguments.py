@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -169,9 +170,23 @@ def test_masks_and_functors_hold_their_tensors():
     assert functor.bind("x", first) is functor
     mask = Mask.causal() & Mask.custom(functor) | Mask.alibi(second)
     functor.bind("x", 1.5)
-    held = [sys.getrefcount(each.capsule) for each in (first, second)]
+    held = [weakref.ref(each) for each in (first, second)]
+    del first, second
+    assert all(each() for each in held)
     del mask
-    assert [sys.getrefcount(each.capsule) + 1 for each in (first, second)] == held
+    assert not any(each() for each in held)
+
+
+def test_a_call_reads_a_masks_tensors_anew_and_for_its_own_stream():
+    slopes, table = Tensor(8, dtype="float32"), Tensor(8, dtype="float32")
+    first, end = Tensor(2, dtype="int32"), Tensor(2, dtype="int32")
+    functor = Functor("bias", "float score(Position, float s) const { return s + x[0]; }").bind("x", table)
+    mask = (
+        (Mask() | Mask.key_range(end=end)) & Mask.custom(functor) & Mask.key_range(first) & Mask.alibi(slopes)
+    )
+    slopes._struct.shape[0] = 3
+    assert "slopes is fp32 [3]" in refusal(mask=mask, stream=4096)
+    assert [each.streams[-1] for each in (slopes, table, first, end)] == [4096] * 4
 
 
 def test_functor_fields():

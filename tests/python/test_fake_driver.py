@@ -48,10 +48,76 @@ assert [gpu.architecture for gpu in hotforge.system_info().gpus] == ["sm_90a", "
 """
 
 
-def test_a_forked_child_compiles_and_its_parent_runs_the_kernel_from_the_cache(tmp_path):
+PRELUDE = """
+import ctypes, os, pytest, hotforge
+from test_arguments import arguments
+
+call = arguments(config={"family": "naive"})
+
+def driver(name, *values):
+    address = ctypes.c_void_p()
+    ctypes.CDLL("libcuda.so.1").cuGetProcAddress_v2(name.encode(), ctypes.byref(address), 0, 0, None)
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(address.value)(*values) == 0
+
+class Record(ctypes.Structure):
+    # The start of fake::Record, and room for the rest.
+    _fields_ = [("before", ctypes.c_char * 32), ("synchronisations", ctypes.c_int),
+                ("modules_unloaded", ctypes.c_int), ("after", ctypes.c_char * 1024)]
+
+record = ctypes.CDLL("libcuda.so.1")["_ZN8hotforge4fake6recordEv"]
+record.restype = Record
+
+def capturing_stream():
+    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+    driver("cuCtxPushCurrent", context)
+    driver("cuStreamCreate", ctypes.byref(stream), 1)
+    driver("cuStreamBeginCapture", stream, 0)
+    return stream
+"""
+
+
+def run(script, folder):
     environment = {
         "LD_LIBRARY_PATH": os.environ.get("FAKE_DRIVER") or pytest.skip("needs the fake driver"),
         "PYTHONPATH": f"{Path(__file__).parent}:{Path(hotforge.__file__).parents[1]}",
-        "HOTFORGE_CACHE": str(tmp_path / "cache.db"),
+        "HOTFORGE_CACHE": str(folder / "cache.db"),
     }
-    subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_a_forked_child_compiles_and_its_parent_runs_the_kernel_from_the_cache(tmp_path):
+    run(SCRIPT, tmp_path)
+
+
+def test_a_call_on_an_unknown_librarys_tensors_waits_for_its_kernel_unless_it_is_captured(tmp_path):
+    script = """
+plan = hotforge.prepare_attention(**call)
+stream, before = capturing_stream(), record().synchronisations
+hotforge.flash_attention(**call, stream=stream.value)
+driver("cuStreamEndCapture", stream, ctypes.byref(ctypes.c_void_p()))
+assert record().synchronisations == before
+hotforge.flash_attention(**call)
+assert record().synchronisations == before + 1
+plan.run(**arguments())
+assert record().synchronisations == before + 2
+"""
+    run(PRELUDE + script, tmp_path)
+
+
+def test_a_dropped_runtime_is_freed_unless_a_plan_or_a_graph_needs_it(tmp_path):
+    script = """
+planned = hotforge.prepare_attention(**call, runtime=hotforge.Runtime())
+captured = hotforge.prepare_attention(**call, runtime=hotforge.Runtime())
+stream = capturing_stream()
+captured.run(**arguments(), stream=stream.value)
+driver("cuStreamEndCapture", stream, ctypes.byref(ctypes.c_void_p()))
+del captured
+for earlier in range(3):
+    hotforge.flash_attention(**call, runtime=hotforge.Runtime())
+    assert record().modules_unloaded == earlier
+del planned
+hotforge.flash_attention(**call, runtime=hotforge.Runtime())
+assert record().modules_unloaded == 4
+"""
+    run(PRELUDE + script, tmp_path)

@@ -1,0 +1,120 @@
+"""Masks, functors and runtimes: what they hold, for how long, and what torch.compile sees of them."""
+
+import gc
+import weakref
+
+import pretend
+import pytest
+import torch
+from plain import attend
+
+import hotforge
+from hotforge._tracing import NATIVE
+
+SOURCE = "float score(Position at, float s) const { return s + gain * table[at.key]; }"
+
+
+def holding(kind, inputs=(), outputs=()):
+    """With tensors on the CPU, which the constructors refuse."""
+    return kind._with(tuple(inputs), tuple(outputs))
+
+
+def compiled(function):
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+@pytest.fixture
+def gemv(stand_in, monkeypatch):
+    """An operation whose epilogue copies its input to its output, and whose result is that input too."""
+
+    def native(a, packed, scales, out, epilogue, **_):
+        for each in (out, *epilogue._outputs):
+            each.copy_(epilogue._inputs[0])
+
+    monkeypatch.setitem(NATIVE, "fp4_gemv", native)
+    return lambda epilogue: hotforge.fp4_gemv(*torch.zeros(3, 1, 1), epilogue=epilogue)
+
+
+def test_the_compiler_orders_a_call_with_other_uses_of_a_functors_tensors(gemv):
+    read, written = torch.ones(1, 1), torch.zeros(1, 1)
+    functor = holding(hotforge.Functor("copy", "int unused;"), [read], [written])
+
+    @compiled
+    def layer():
+        read.mul_(3)
+        return gemv(functor), written + 1
+
+    assert [each.item() for each in (*layer(), read, written)] == [3, 4, 3, 3]
+
+
+def test_a_newly_bound_number_reaches_the_graph_as_an_argument(gemv):
+    functor, graphs = hotforge.Functor("copy", "int unused;"), []
+    layer = torch.compile(
+        gemv, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for gain in (1.0, 2.0, 1.0):
+        functor.bind("gain", gain)._inputs = (torch.ones(1, 1),)
+        layer(functor)
+    assert len(graphs) == 2
+
+
+def test_a_compiled_function_keeps_no_mask_or_runtime(stand_in, monkeypatch):
+    monkeypatch.setitem(NATIVE, "flash_attention", lambda out, mask, **_: out.copy_(mask._inputs[0]))
+    layer = compiled(lambda x, mask, runtime: hotforge.flash_attention(x, x, x, mask=mask, runtime=runtime))
+    for value in (1.0, 2.0, 3.0):
+        tensor = torch.tensor([value])
+        mask, runtime = (
+            holding(hotforge.Mask.alibi(pretend.Tensor(8, dtype="float32")), [tensor]),
+            hotforge.Runtime(),
+        )
+        assert layer(torch.zeros(1, 1, 1, 1), mask, runtime).item() == value
+        watched = [weakref.ref(each) for each in (tensor, mask, runtime)]
+        del tensor, mask, runtime
+        gc.collect()
+        assert not any(each() is not None for each in watched)
+
+
+def inputs():
+    return torch.randn(3, 1, 40, 2, 64, device="cuda").bfloat16().unbind()
+
+
+def assert_biased(out, tensors, bias):
+    expected = attend(*(each[0] for each in tensors), mask=bias)[0]
+    torch.testing.assert_close(out[0].double(), expected, atol=0.015, rtol=0.01)
+
+
+@pytest.mark.smoke
+def test_a_mask_follows_a_tensor_that_moves_or_that_compiled_code_changes(gpu):
+    tensors, table = inputs(), torch.zeros(1, device=gpu)
+    mask = hotforge.Mask.custom(hotforge.Functor("bias", SOURCE).bind("table", table).bind("gain", 0.5))
+    table.resize_(1 << 16).normal_()
+    assert_biased(hotforge.flash_attention(*tensors, mask=mask), tensors, table[:40] / 2)
+
+    @compiled
+    def layer():
+        table.neg_()
+        return hotforge.flash_attention(*tensors, mask=mask)
+
+    out = layer()
+    assert_biased(out, tensors, table[:40] / 2)
+
+
+def test_a_dropped_runtime_finishes_its_launches_and_keeps_its_graphs(gpu):
+    tensors, graph = inputs(), torch.cuda.CUDAGraph()
+    plan = hotforge.prepare_attention(*tensors, runtime=hotforge.Runtime())
+    with torch.cuda.graph(graph):
+        replayed = plan.run(*tensors)
+    del plan
+    runtime, other = hotforge.Runtime(), hotforge.Runtime()
+    for each in (runtime, other):
+        hotforge.flash_attention(*tensors, runtime=each)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(100_000_000)
+        queued = hotforge.flash_attention(*tensors, runtime=runtime)
+    del runtime
+    hotforge.flash_attention(*tensors, runtime=other)
+    graph.replay()
+    torch.cuda.synchronize()
+    for out in (replayed, queued):
+        assert_biased(out, tensors, None)
