@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests that need a GPU: gpu_suite.sh FOLDER [smoke|full|memcheck]
 # FOLDER is build/ or the bundle. The programs run side by side, each with a log in $LOGS.
+# $PYTHON needs pytest, PyTorch and transformers. By default it is the build's own, or python3 for the bundle.
 set -euo pipefail
 folder=$(realpath "$1")
 kind=${2:-full}
@@ -15,6 +16,16 @@ run() {
   shift
   if "$@" >"$log" 2>&1; then echo "passed: $log"; else echo "FAILED: $log" && return 1; fi
 }
+
+python=${PYTHON:-$(sed -n 's/^Python_EXECUTABLE:[A-Z]*=//p' "$folder/CMakeCache.txt" 2>/dev/null || echo python3)}
+# pytest succeeds when every test skips, as all do if this Python's PyTorch sees no GPU.
+python_tests() (
+  cd "$(dirname "$0")/.."
+  report=$(mktemp)
+  trap 'rm "$report"' EXIT
+  PYTHONPATH=$folder/python "$python" -m pytest -q -rfEs -p no:cacheprovider "$@" | tee "$report" &&
+    grep -Eq '^[0-9]+ passed' "$report"
+)
 
 jobs=()
 start() {
@@ -40,6 +51,15 @@ for program in "$folder"/*_gpu_tests; do
     *) echo "The second argument is $kind; use smoke, full or memcheck." >&2 && exit 2 ;;
   esac
 done
+case $kind in
+  smoke) start python python_tests -m 'gpu and smoke' ;;
+  full)
+    models='test_transformers or test_architectures'
+    start python-models python_tests -m gpu -k "$models"
+    start python-flash_attn python_tests -m gpu -k test_flash_attn
+    start python-others python_tests -m gpu -k "not ($models or test_flash_attn)"
+    ;;
+esac
 status=0
 for job in "${jobs[@]}"; do wait "$job" || status=1; done
 # These fill the GPU's memory.

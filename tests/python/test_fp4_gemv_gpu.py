@@ -11,6 +11,7 @@ import hotforge
 
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
+pytestmark = pytest.mark.gpu
 
 example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/fp4_checkpoint.py")))
 M, N, K = 3, 200, 704
@@ -34,6 +35,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.double(), expected, atol=2e-5, rtol=torch.finfo(actual.dtype).eps)
 
 
+@pytest.mark.smoke
 def test_both_conventions_give_the_weights_that_were_quantised(checkpoints):
     weights, paths = checkpoints
     a = torch.randn(M, K, dtype=torch.bfloat16, device="cuda")

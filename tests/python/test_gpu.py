@@ -11,6 +11,7 @@ import hotforge
 
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
+pytestmark = pytest.mark.gpu
 
 HEADS, KV_HEADS, DEPTH = 8, 2, 64
 
@@ -39,6 +40,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), atol=0.015, rtol=0.01)
 
 
+@pytest.mark.smoke
 def test_results_are_ordinary_torch_tensors():
     q, k, v = inputs()
     out, lse = hotforge.flash_attention(q, k, v, causal=True, scale=0.1, return_lse=True)
