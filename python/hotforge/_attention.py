@@ -16,6 +16,10 @@ def _with_lse(arguments: Arguments, out: Any, name: str) -> tuple[Arguments, Any
 
 def _attention_results(arguments: Arguments) -> tuple[Arguments, Any]:
     q, v = arguments["q"], arguments["v"]
+    # The native call gets every result from here, and so cannot tell which are new.
+    for name in ("out", "lse"):
+        if name not in arguments:
+            arguments[f"fill_{name}"] = True
     out = output(arguments, "out", q, (*q.shape[:-1], v.shape[-1]), arguments.pop("out_dtype", None))
     return _with_lse(arguments, out, "lse")
 

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from plain import new_tensors_hold_nan
 
 import hotforge
 from hotforge import InvalidArgumentError
@@ -20,8 +21,10 @@ def scores(q, weights, keys, scales):
     return (dots.relu() * weights.double()[..., None]).sum(1) * scales.double()
 
 
-def stand_in(q, q_s, k, k_s=None, *, out, **options):
+def stand_in(q, q_s, k, k_s=None, *, out=None, **options):
     """The part of fp8_index that the drop-in calls use."""
+    if out is None:
+        out, options["fill_all"] = torch.empty(len(q), len(k)), True
     table, lengths = options.get("page_table"), options.get("key_lengths")
     starts, ends = options.get("key_starts"), options.get("key_ends")
     each = len(q) // (1 if table is None else len(table))
@@ -37,7 +40,7 @@ def stand_in(q, q_s, k, k_s=None, *, out, **options):
         start = 0 if starts is None else int(starts[token])
         origin = start if options.get("relative") else 0
         end = max(min(end, origin + out.shape[1]), start)
-        out[token] = -math.inf if options.get("fill") else math.nan
+        out[token] = -math.inf if options.get("fill_all") else math.nan
         row = scores(q[token, None], q_s[token, None], keys[start:end], scales[start:end])
         out[token, start - origin : end - origin] = row[0]
     return out
@@ -127,6 +130,39 @@ def test_paged_lengths_are_per_sequence_or_per_token(place, tokens, each_token):
     assert logits.shape == (len(lengths) * tokens, 1000)
     for row, full, end in zip(logits, expected, ints(place, ends).flatten().tolist(), strict=True):
         check_row(row, 0, full[:end], True)
+
+
+def test_cleaning_covers_the_rows_padding_and_the_schedule_holds_zeros(place):
+    q, weights, keys, scales = inputs(place, len(RANGES), 301)
+    starts, ends = ints(place, RANGES).T.contiguous()
+    with new_tensors_hold_nan():
+        logits = deep_gemm.fp8_mqa_logits(q, (keys, scales), weights, starts, ends)
+        schedule = deep_gemm.get_paged_mqa_logits_metadata(ends, PAGE, 132)
+    assert logits.as_strided((len(RANGES), 320), logits.stride())[:, 301:].isneginf().all()
+    assert not schedule.any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_new_result_of_fp8_index_is_minus_infinity_where_nothing_is_scored(place, compiled):
+    q, weights, keys, scales = inputs(place, len(RANGES), 301)
+    starts, ends = ints(place, RANGES).T.contiguous()
+    call = hotforge.fp8_index
+    call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
+    with new_tensors_hold_nan():
+        out = call(q, weights, keys, scales, key_starts=starts, key_ends=ends)
+    for row, full, (start, end) in zip(out, scores(q, weights, keys, scales), RANGES, strict=True):
+        check_row(row, start, full[start:end], True)
+
+
+@pytest.mark.smoke
+def test_tokens_of_no_sequence_are_cleared_only_in_a_new_result(gpu):
+    q, weights, keys, scales = inputs(gpu, 7, 100)
+    arguments = q, weights, keys, scales, ints(gpu, [0, 3, 5]), ints(gpu, [0, 33, 100])
+    with new_tensors_hold_nan():
+        out = hotforge.fp8_index(*arguments)
+    own = hotforge.fp8_index(*arguments, out=torch.full_like(out, 7))
+    assert out[5:].isneginf().all() and out[:3, 33:].isneginf().all() and out[:3, :33].isfinite().all()
+    assert torch.equal(own, out.nan_to_num(neginf=7))
 
 
 def test_both_calls_compile_without_a_graph_break(place):

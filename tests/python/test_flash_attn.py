@@ -6,9 +6,10 @@ import math
 
 import pytest
 import torch
-from plain import attend
+from plain import attend, new_tensors_hold_nan
 
 from hotforge import InvalidArgumentError
+from hotforge._tracing import NATIVE
 from hotforge.compat.flash_attn import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -211,15 +212,154 @@ def test_appending(device, layout, new):
     assert options["cache_seqlens"].tolist() == old
 
 
+def append_one(batch, caches, lengths, compiled=False, **options):
+    """Gives each sequence its last key as a new one."""
+    k, v = (torch.stack([rows[-1:] for rows in side]) for side in (batch.k, batch.v))
+    call = flash_attn_with_kvcache
+    call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
+    q = options.pop("q", torch.stack(batch.q))
+    return call(q, caches[0], caches[1], k, v, cache_seqlens=batch.ints(lengths), **options)
+
+
+def same_bits(a, b):
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3])
+@pytest.mark.parametrize("lost", [0, 2])
+@pytest.mark.parametrize(
+    ("layout", "length", "entry"),
+    [
+        *[(layout, 0, entry) for layout in ("pages", "slots", "indexed pages") for entry in (-1, 1 << 30)],
+        *[(layout, n, None) for layout in ("pages", "slots", "dense") for n in (ROOM, 2**31 - 1, -1)],
+        ("pages", PAGE, -1),
+    ],
+)
+def test_a_sequence_with_no_place_for_its_key_writes_nothing(device, dtype, lost, layout, length, entry):
+    batch = Batch(device, [1, 1, 1], [ROOM, 1, ROOM], dtype)
+    before, after = [ROOM - 1, 0, ROOM - 1], list(batch.keys)
+    after[lost] = before[lost]
+    caches, expected = (batch.pages(n) if "pages" in layout else batch.caches(n) for n in (before, after))
+    table, slots = batch.table.clone(), batch.ints([0, 1, 2])
+    if entry is not None and layout == "pages":
+        table[lost, length // PAGE :] = entry
+    elif entry is not None:
+        slots[lost] = entry
+    options = {"page_table": table} if "pages" in layout else {}
+    options |= {"cache_batch_idx": slots} if layout in ("slots", "indexed pages") else {}
+    before[lost] = length
+
+    out = append_one(batch, caches, before, **options)
+    assert same_bits(caches, expected)
+    for b in {0, 1, 2} - {lost}:
+        close(out[b], attend(batch.q[b], batch.k[b], batch.v[b])[0])
+    if length == 0:
+        assert not out[lost].any()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_batch_of_padding_writes_nothing(device, compiled):
+    batch = Batch(device, [1, 1], [ROOM, ROOM])
+    caches = batch.pages()
+    out = append_one(batch, caches, [0, 0], compiled, page_table=torch.full_like(batch.table, -1))
+    assert same_bits(caches, batch.pages())
+    assert not out.any()
+
+
+def test_new_keys_are_kept_as_far_as_their_sequence_has_room(device):
+    batch = Batch(device, [1, 1], [ROOM, 5])
+    k, v = (torch.cat([rows[0][-2:], rows[0][:3], rows[1][-1:]]) for rows in (batch.k, batch.v))
+    caches, old = batch.pages([ROOM - 2, 4]), batch.ints([ROOM - 2, 4])
+    options = {"cache_seqlens": old, "page_table": batch.table, "cu_seqlens_k_new": batch.offsets([5, 1])}
+    batch.check(flash_attn_with_kvcache(torch.stack(batch.q), *caches, k, v, **options))
+    assert same_bits(caches, batch.pages())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_what_the_attention_refuses_is_refused_before_the_append(device, compiled):
+    batch = Batch(device, [1, 1], [9, 5])
+    caches = batch.caches([8, 4])
+    with pytest.raises(InvalidArgumentError, match=r"\bk is"):
+        append_one(batch, caches, [8, 4], compiled, q=torch.stack(batch.q).half())
+    assert same_bits(caches, batch.caches([8, 4]))
+
+
+def test_an_out_on_the_cache_is_refused_before_the_append(gpu):
+    batch = Batch(gpu, [1, 1], [9, 5])
+    caches = batch.caches([8, 4])
+    with pytest.raises(InvalidArgumentError, match=r"\bout\b"):
+        append_one(batch, caches, [8, 4], out=caches[0, 0, :8].view(2, 1, HEADS, DEPTH))
+    assert same_bits(caches, batch.caches([8, 4]))
+
+
+def test_rotary_seqlens_alone_has_no_effect(device):
+    batch = Batch(device, [1, 1], [9, 5])
+    batch.check(append_one(batch, batch.caches([8, 4]), [8, 4], rotary_seqlens=batch.ints([3, 3])))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_one_descale_for_a_whole_tensor(device, shape):
+    batch = Batch(device, [1, 3, 2], [1, 190, 17], E4M3)
+    scales = {f"{name}_descale": torch.full(shape, 0.5, device=device) for name in "qkv"}
+    call = vllm_call(batch, **scales)
+    call["q"] = call["q"].to(E4M3)
+    batch.q, batch.k, batch.v = (
+        [x.to(E4M3).float() / 2 for x in side] for side in (batch.q, batch.k, batch.v)
+    )
+    batch.check(flash_attn_varlen_func(**call), causal=True)
+
+
+@pytest.mark.parametrize("given", [{}, {"num_splits": 0}, {"num_splits": 1}, {"num_splits": 32}])
+def test_only_an_explicit_single_split_asks_for_batch_invariance(monkeypatch, given):
+    monkeypatch.setitem(NATIVE, "flash_attention", lambda *_, batch_invariant=False, **__: batch_invariant)
+    expected = given == {"num_splits": 1}
+    assert flash_attn_func(ROWS, ROWS, ROWS, **given) == expected
+    assert flash_attn_varlen_func(ROWS, ROWS, ROWS, ONE, ONE, 1, 1, **given) == expected
+    assert flash_attn_with_kvcache(ROWS, ROWS, ROWS, **given) == expected
+
+
+def test_with_one_split_a_sequence_does_not_depend_on_its_neighbour(gpu):
+    q = torch.randn(3, 1, HEADS, DEPTH, device=gpu).bfloat16()
+    caches = torch.randn(2, 3, 8192, KV_HEADS, DEPTH, device=gpu).bfloat16()
+    results = []
+    for first in (1, 700, 8192):
+        lengths = torch.tensor([first, 5000, 3001], dtype=torch.int32, device=gpu)
+        results.append(
+            flash_attn_with_kvcache(q, *caches, cache_seqlens=lengths, num_splits=1, return_softmax_lse=True)
+        )
+    for out, lse in results[1:]:
+        assert torch.equal(out[1:], results[0][0][1:]) and torch.equal(lse[1:], results[0][1][1:])
+    close(results[0][0][1], attend(q[1], *caches[:, 1, :5000])[0])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rows_of_no_sequence_are_cleared_only_in_new_results(device, compiled):
+    batch = Batch(device, [40, 30, 9], [50, 50, 50])
+    call = flash_attn_varlen_func
+    call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
+    q, k, v = map(torch.cat, (batch.q, batch.k, batch.v))
+    # The bounds are too low, which only steers the choice of a kernel.
+    arguments = q, k, v, batch.offsets([40, 30]), batch.offsets([50, 50]), 20, 20, batch.ints([33, 30])
+    unused = [*range(33, 40), *range(70, 79)]
+    with new_tensors_hold_nan():
+        out, lse = call(*arguments, return_softmax_lse=True)
+        own, own_lse = call(*arguments, return_softmax_lse=True, out=torch.ones_like(q))
+    assert (out[unused] == 0).all() and (own[unused] == 1).all()
+    assert lse[:, unused].isneginf().all() and own_lse[:, unused].isneginf().all()
+    close(out[40:70], attend(batch.q[1], batch.k[1], batch.v[1])[0])
+
+
+@pytest.mark.parametrize("chunk", [0, 48])
 @pytest.mark.parametrize("queries", [1, 70])
-def test_left_padding(device, queries):
+def test_left_padding(device, queries, chunk):
     batch, pads = Batch(device, [queries] * 3, [70, 100, 90]), [0, 92, 13]
     lengths = batch.ints(batch.keys) + batch.ints(pads)
     q, caches = torch.stack(batch.q), batch.caches(pads=pads)
     out = flash_attn_with_kvcache(
-        q, *caches, cache_seqlens=lengths, cache_leftpad=batch.ints(pads), causal=True
+        q, *caches, cache_seqlens=lengths, cache_leftpad=batch.ints(pads), causal=True, attention_chunk=chunk
     )
-    batch.check(out, causal=True)
+    batch.check(out, causal=True, chunk=chunk)
 
 
 @pytest.mark.parametrize(("keys", "lengths"), [(40, 40), (ROOM, None)])
@@ -238,9 +378,9 @@ ROWS = torch.zeros(1, 1, KV_HEADS, DEPTH, dtype=torch.bfloat16)
     [
         ({"qv": ONE}, "qv is a tensor"),
         ({"rotary_cos": ONE, "rotary_sin": ONE}, "rotate q and k"),
-        ({"rotary_seqlens": ONE}, "rotary_seqlens is"),
         ({"sinks": ONE, "s_aux": ONE}, "both given"),
-        ({"attention_chunk": 8, "cache_leftpad": ONE}, "counts chunks"),
+        ({"page_table": ONE, "cache_batch_idx": ONE}, r"page_table is \[1\]"),
+        ({"k": ROWS, "v": ROWS, "cache_seqlens": 4}, "q is on cpu"),
         ({"cache_seqlens": ROOM + 1}, "the cache holds 0 to 192"),
         ({"k": ROWS, "v": ROWS}, "cache_seqlens is absent"),
         ({"k": ROWS, "v": ROWS, "cache_seqlens": ROOM}, "with 1 new keys"),
@@ -276,6 +416,7 @@ def step_arguments(batch):
     return torch.stack(batch.q), batch.pages(old), k, v, batch.ints(old), batch.table
 
 
+@pytest.mark.smoke
 def test_a_graph_follows_new_lengths_and_tables(gpu):
     captured = step_arguments(Batch(gpu, [1, 1, 1], [1, 1, 1]))
     graph = torch.cuda.CUDAGraph()
@@ -286,6 +427,19 @@ def test_a_graph_follows_new_lengths_and_tables(gpu):
         old.copy_(new)
     graph.replay()
     batch.check(out, causal=True)
+
+
+def test_appending_never_waits_for_the_gpu(gpu):
+    batch = Batch(gpu, [1, 1, 1], [192, 17, 100])
+    q, caches, k, v, lengths, table = step_arguments(batch)
+    options = {"cache_seqlens": lengths, "page_table": table, "cache_batch_idx": batch.ints([0, 1, 2])}
+    offsets = batch.offsets([1, 1, 1])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = flash_attn_with_kvcache(q, *caches, k[:, 0], v[:, 0], cu_seqlens_k_new=offsets, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    batch.check(out)
 
 
 def test_a_side_stream_orders_the_append_and_the_attention(gpu):

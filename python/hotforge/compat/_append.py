@@ -23,7 +23,7 @@ def _expect(name: str, tensor: Tensor | None, like: Tensor, dtype: torch.dtype, 
     return tensor
 
 
-def append(
+def check_append(
     k_cache: Tensor,
     v_cache: Tensor,
     k: Tensor | None,
@@ -32,8 +32,8 @@ def append(
     offsets: Tensor | None,
     slots: Tensor | None,
     pages: Tensor | None,
-) -> Tensor:
-    """Returns the new lengths. k and v are [B, S, Hkv, D], or [total, Hkv, D] with `offsets`."""
+) -> tuple[Tensor, Tensor]:
+    """Checks the arguments of `append`, and returns k and v."""
     batch = len(_expect("cache_seqlens", lengths, k_cache, torch.int32, [-1]))
     outer = batch if slots is None and pages is None else -1
     _expect("k_cache", k_cache, k_cache, k_cache.dtype, [outer, -1, -1, -1])
@@ -41,33 +41,53 @@ def append(
     tokens = [batch, -1] if offsets is None else [-1]
     k = _expect("k", k, k_cache, k_cache.dtype, [*tokens, *k_cache.shape[2:]])
     v = _expect("v", v, k_cache, k_cache.dtype, [*k.shape[:-1], v_cache.shape[3]])
+    if offsets is not None:
+        _expect("cu_seqlens_k_new", offsets, k_cache, torch.int32, [batch + 1])
     if slots is not None:
         _expect("cache_batch_idx", slots, k_cache, torch.int32, [batch])
     if pages is not None:
         _expect("page_table", pages, k_cache, torch.int32, [batch, -1])
+    return k, v
 
+
+def append(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor,
+    offsets: Tensor | None,
+    slots: Tensor | None,
+    pages: Tensor | None,
+) -> Tensor:
+    """Returns the new lengths. k and v are [B, S, Hkv, D], or [total, Hkv, D] with `offsets`.
+
+    A row whose sequence has no place for it in the cache is dropped, and not counted.
+    """
+    page = k_cache.shape[1]
+    room = page if pages is None else page * pages.shape[1]
+    if k.numel() == 0 or k_cache.numel() == 0 or len(lengths) == 0 or room == 0:
+        return lengths
+    row = torch.arange(len(k) * k.shape[1] if offsets is None else len(k), device=k.device)
     if offsets is None:
-        sequence = torch.arange(batch, device=k.device)[:, None]
-        position = lengths[:, None] + torch.arange(k.shape[1], device=k.device)
-        new_lengths = lengths + k.shape[1]
+        sequence, step = row // k.shape[1], row % k.shape[1]
     else:
-        _expect("cu_seqlens_k_new", offsets, k_cache, torch.int32, [batch + 1])
-        # Rows outside the offsets are padding. Each repeats the write of the nearest real row.
-        token = torch.arange(len(k), device=k.device).clamp(offsets[0], offsets[-1] - 1).clamp(min=0)
-        sequence = torch.bucketize(token, offsets[1:-1].contiguous(), right=True)
-        any_real = offsets[-1] > offsets[0]
-        position = (lengths[sequence] + token - offsets[sequence]) * any_real
-        new_lengths = lengths + offsets.diff()
-
+        sequence = torch.bucketize(row, offsets[1:-1].contiguous(), right=True)
+        step = row - offsets[sequence]
+    wanted = lengths[sequence] + step
+    position = wanted.clamp(0, room - 1)
     if pages is not None:
-        page = k_cache.shape[1]
-        slot, position = pages[sequence, position // page], position % page
+        slot = pages[sequence, position // page]
     else:
         slot = sequence if slots is None else slots[sequence]
-    for cache, rows in ((k_cache, k), (v_cache, v)):
-        if offsets is None:
-            cache[slot, position] = rows
-        else:
-            # With no real row at all, the cache's first row is written with itself.
-            cache[slot * any_real, position] = torch.where(any_real, rows[token], cache[0, 0])
-    return new_lengths
+    kept = (position == wanted) & (slot >= 0) & (slot < len(k_cache))
+    if offsets is not None:
+        kept = kept & (step >= 0) & (row < offsets[-1])
+
+    # Leaving rows out would wait for the GPU. So a dropped row repeats a kept one's write, and if none is
+    # kept, each writes a row of the cache with itself.
+    any_kept, row = kept.any(), torch.where(kept, row, (row * kept).max())
+    place = slot[row] * any_kept, position[row] % page
+    for cache, new in ((k_cache, k), (v_cache, v)):
+        cache[place] = torch.where(any_kept, new.flatten(0, -3)[row], cache[place])
+    return lengths.index_add(0, sequence, kept.int())

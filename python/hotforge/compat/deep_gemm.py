@@ -1,5 +1,7 @@
 """DeepGEMM's indexer calls. Each is one launch, cleaning included, and none needs a schedule."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,10 +13,12 @@ __all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_num_sms", "get_paged_m
 _ROW_FLOATS = 32
 
 
-def _logits(q: Tensor, name: str, columns: int) -> Tensor:
+def _logits(q: Tensor, *operands: Tensor, name: str, columns: int, clean: bool, **options: Any) -> Tensor:
     if columns < 0:
         raise InvalidArgumentError(f"{name} is {columns}; pass the number of columns in the result")
     padded = q.new_empty((q.shape[0], columns + -columns % _ROW_FLOATS), dtype=torch.float32)
+    # Cleaning covers the padding too, which a kernel that reads whole rows would meet.
+    fp8_index(q, *operands, fill_all=clean, out=padded, **options)
     return padded[:, :columns] if columns % _ROW_FLOATS else padded
 
 
@@ -35,7 +39,7 @@ def fp8_mqa_logits(
     if not isinstance(kv, (tuple, list)) or len(kv) != 2:
         raise InvalidArgumentError(f"kv is a {type(kv).__name__}; pass the pair (keys [N, D], scales [N])")
     keys, scales = kv
-    return fp8_index(
+    return _logits(
         q,
         weights,
         keys,
@@ -43,9 +47,10 @@ def fp8_mqa_logits(
         key_starts=cu_seq_len_k_start,
         key_ends=cu_seq_len_k_end,
         relative=max_seqlen_k > 0,
-        fill=clean_logits,
         max_num_keys=max_seqlen_k,
-        out=_logits(q, "max_seqlen_k", max_seqlen_k or keys.shape[0]),
+        name="max_seqlen_k",
+        columns=max_seqlen_k or keys.shape[0],
+        clean=clean_logits,
     )
 
 
@@ -75,7 +80,7 @@ def fp8_paged_mqa_logits(
             f"context_lens is {list(context_lens.shape)}; pass [B] or [B, n] = {list(q.shape[:2])}"
         )
     q = q.flatten(0, 1)
-    return fp8_index(
+    return _logits(
         q,
         weights,
         kv_cache,
@@ -83,14 +88,15 @@ def fp8_paged_mqa_logits(
         key_lengths=None if each_token else context_lens.contiguous(),
         key_ends=context_lens.contiguous().view(-1) if each_token else None,
         causal=not each_token,
-        fill=clean_logits,
-        out=_logits(q, "max_context_len", max_context_len),
+        name="max_context_len",
+        columns=max_context_len,
+        clean=clean_logits,
     )
 
 
 def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: int) -> Tensor:
-    """Has the shape of DeepGEMM's schedule, which engines copy into a buffer. Its values mean nothing."""
-    return context_lens.new_empty((num_sms + 1, 2), dtype=torch.int32)
+    """Has the shape of DeepGEMM's schedule, which engines copy into a buffer. It holds zeros."""
+    return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
 
 
 def get_num_sms() -> int:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from hotforge import InvalidArgumentError, flash_attention
-from hotforge._tracing import NATIVE
-from hotforge.compat._append import append
+from hotforge._tracing import NATIVE, Arguments, traceable
+from hotforge.compat._append import append, check_append
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata"]
 
@@ -36,37 +36,79 @@ def _one_of(name: str, value: Any, alias: str, other: Any) -> Any:
     return other if value is None else value
 
 
-def _attend(
+def _table_rows(table: Tensor, indices: Tensor) -> Tensor:
+    """An index outside the table gives a row that names no page."""
+    if table.ndim != 2 or indices.ndim != 1:
+        raise InvalidArgumentError(
+            f"page_table is {list(table.shape)} and cache_batch_idx is {list(indices.shape)}; "
+            "pass [rows, max_pages] and [B]"
+        )
+    return torch.nn.functional.pad(table, (0, 0, 0, 1), value=-1)[indices.clamp(-1, len(table))]
+
+
+def _descale(tensor: Any) -> Any:
+    return tensor.reshape(1, 1) if isinstance(tensor, Tensor) and tensor.shape in ((), (1,)) else tensor
+
+
+def _translate(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
     descales: tuple[Tensor | None, Tensor | None, Tensor | None],
     window_size: Sequence[int] | None,
     attention_chunk: int,
+    num_splits: int,
     options: dict[str, Any],
-) -> Any:
+) -> Tensor:
+    """Adds what the three calls share to `options`, and returns the q to use."""
     if window_size is not None:
         left, right = window_size
         if left >= 0 or right >= 0:
             options["window"] = (max(left, -1), max(right, -1))
     if attention_chunk:
         options["chunk"] = attention_chunk
+    # This is how vLLM and SGLang ask for it.
+    if num_splits == 1:
+        options["batch_invariant"] = True
     # As in FlashAttention, a descale belongs to an e4m3 tensor and means nothing beside a 16-bit one.
     if k.dtype == _E4M3:
-        q_descale, k_descale, options["v_descale"] = descales
+        q_descale, k_descale, options["v_descale"] = [_descale(each) for each in descales]
         if q.dtype == _E4M3:
             q = q.to(torch.bfloat16)
             if q_descale is not None:
                 k_descale = q_descale if k_descale is None else q_descale * k_descale
         options["k_descale"] = k_descale
+    return q
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():
         # Looking at every stride first would cost the usual call microseconds, as would contextlib.suppress.
         try:
             return NATIVE["flash_attention"](q, k, v, **options)
         except InvalidArgumentError:
             pass
-    inputs = {name: value if name == "out" else _rows(value) for name, value in options.items()}
-    return flash_attention(_rows(q), _rows(k), _rows(v), **inputs)
+    return flash_attention(_rows(q), _rows(k), _rows(v), **_with_rows(options))
+
+
+def _with_rows(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value if name == "out" else _rows(value) for name, value in options.items()}
+
+
+def _rehearse_attention(q: Tensor, k: Tensor, v: Tensor, q_lengths: Tensor, **options: Any) -> Tensor:
+    """Makes the call for `q_lengths` of zero, so that it raises any error and does no work. Returns them."""
+    # A capture writes nothing, and its graph need not repeat this.
+    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        NATIVE["flash_attention"](q, k, v, q_lengths=q_lengths, **options)
+    return q_lengths
+
+
+def _rehearsal_results(arguments: Arguments) -> tuple[Arguments, Any]:
+    # torch.compile keeps a call, and keeps it first, only if it writes something that the rest needs.
+    zeros = arguments.pop("q_lengths")
+    return {"q_lengths": zeros}, zeros
+
+
+_rehearse = traceable(_rehearse_attention, ("q", "k", "v"), _rehearsal_results)
 
 
 def flash_attn_func(
@@ -82,7 +124,7 @@ def flash_attn_func(
     window_size: Sequence[int] | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
-    num_splits: int = 1,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
@@ -108,7 +150,8 @@ def flash_attn_func(
         "out": out,
         "return_lse": return_attn_probs or return_softmax_lse,
     }
-    return _attend(q, k, v, (q_descale, k_descale, v_descale), window_size, attention_chunk, options)
+    q = _translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
+    return _attend(q, k, v, options)
 
 
 def flash_attn_varlen_func(
@@ -130,7 +173,7 @@ def flash_attn_varlen_func(
     window_size: Sequence[int] | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
-    num_splits: int = 1,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
@@ -178,7 +221,8 @@ def flash_attn_varlen_func(
         "out": out,
         "return_lse": return_attn_probs or return_softmax_lse,
     }
-    return _attend(q, k, v, (q_descale, k_descale, v_descale), window_size, attention_chunk, options)
+    q = _translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
+    return _attend(q, k, v, options)
 
 
 def flash_attn_with_kvcache(
@@ -226,17 +270,13 @@ def flash_attn_with_kvcache(
     The cache is [B, max_len, Hkv, D]; [slots, max_len, Hkv, D] with `cache_batch_idx`; or
     [pages, page, Hkv, D] with `page_table`. Returns out, or (out, lse).
     """
-    if qv is not None or rotary_cos is not None or rotary_sin is not None or rotary_seqlens is not None:
-        _refuse(qv=qv, rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_seqlens=rotary_seqlens)
-    if attention_chunk and cache_leftpad is not None:
-        raise InvalidArgumentError(
-            f"attention_chunk is {attention_chunk} and cache_leftpad is given; hotforge counts chunks from "
-            "the start of the cache, so store the keys without padding"
-        )
+    if qv is not None or rotary_cos is not None or rotary_sin is not None:
+        _refuse(qv=qv, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
     page_table = _one_of("page_table", page_table, "block_table", block_table)
     if page_table is not None and cache_batch_idx is not None:
-        page_table, cache_batch_idx = page_table[cache_batch_idx], None
+        page_table, cache_batch_idx = _table_rows(page_table, cache_batch_idx), None
 
+    batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     appending = k is not None or v is not None
     if appending and cache_seqlens is None:
         raise InvalidArgumentError("cache_seqlens is absent; pass it, as k and v are written there")
@@ -248,12 +288,7 @@ def flash_attn_with_kvcache(
             raise InvalidArgumentError(
                 f"cache_seqlens is {length}, with {new} new keys; the cache holds 0 to {room} a sequence"
             )
-        batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
         cache_seqlens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
-    if appending:
-        cache_seqlens = append(
-            k_cache, v_cache, k, v, cache_seqlens, cu_seqlens_k_new, cache_batch_idx, page_table
-        )
 
     options = {
         "q_offsets": cu_seqlens_q,
@@ -270,8 +305,17 @@ def flash_attn_with_kvcache(
         "out": out,
         "return_lse": return_softmax_lse,
     }
+    if attention_chunk:
+        options["chunk_starts"] = cache_leftpad
     descales = (q_descale, k_descale, v_descale)
-    return _attend(q, k_cache, v_cache, descales, window_size, attention_chunk, options)
+    q = _translate(q, k_cache, descales, window_size, attention_chunk, num_splits, options)
+    if appending:
+        places = cu_seqlens_k_new, cache_batch_idx, page_table
+        k, v = check_append(k_cache, v_cache, k, v, cache_seqlens, *places)
+        zeros = q.new_zeros(batch, dtype=torch.int32)
+        zeros = _rehearse(_rows(q), _rows(k_cache), _rows(v_cache), q_lengths=zeros, **_with_rows(options))
+        options["kv_lengths"] = append(k_cache, v_cache, k, v, cache_seqlens + zeros, *places)
+    return _attend(q, k_cache, v_cache, options)
 
 
 def get_scheduler_metadata(
