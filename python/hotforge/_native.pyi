@@ -165,6 +165,9 @@ class _AttentionRun(_Launch, total=False):
     causal: bool
     window: tuple[int, int] | None
     chunk: int | None
+    chunk_starts: _Tensor | None
+    fill_out: bool
+    fill_lse: bool
     first_keys: _Tensor | None
     alibi_slopes: _Tensor | None
     mask: Mask | _Tensor | None
@@ -324,6 +327,7 @@ class _Fp8IndexRun(_Launch, total=False):
     key_ends: _Tensor | None
     relative: bool
     fill: bool
+    fill_all: bool
     max_seq_len: int | None
     max_num_keys: int | None
     out: _Tensor | None

@@ -83,7 +83,7 @@ def trace(
     function: str, positional: tuple[str, ...], results: Results, args: tuple[Any, ...], keywords: Arguments
 ) -> Any:
     """Stands for a call of a native function, and sorts its arguments into the operator's lists."""
-    given = dict(zip(positional, args, strict=False))
+    given = dict(zip(positional[: len(args)], args[: len(positional)], strict=True))
     if len(args) > len(positional) or any(name in keywords for name in given):
         raise TypeError(f"{function}() takes {', '.join(positional)} once each, and the rest by name")
     arguments = {name: value for name, value in {**given, **keywords}.items() if value is not None}

@@ -18,7 +18,7 @@ namespace {
 // A capture runs nothing, and any wait would spoil it.
 void wait_for(int device, Stream stream, Stream unless_capturing) {
   const nb::gil_scoped_release unlocked;
-  const driver::ContextScope entered(driver::Context::for_device(device));
+  const driver::ContextScope entered(driver::Context::for_device(device).for_stream(stream));
   if (!driver::capture_id(unless_capturing)) driver::synchronize(stream);
 }
 

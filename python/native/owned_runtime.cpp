@@ -2,9 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <vector>
-
-#include "driver/context.h"
 
 namespace hotforge::python {
 namespace {
@@ -29,29 +28,36 @@ Runtime* OwnedRuntime::for_kernels() {
 }
 
 void OwnedRuntime::launched(int device, Stream stream) {
-  const driver::ContextScope entered(driver::Context::for_device(device));
-  if (driver::capture_id(stream)) {
-    captured_ = true;
+  const driver::Context& context = driver::Context::for_device(device).for_stream(stream);
+  const driver::ContextScope entered(context);
+  if (const std::optional<std::uint64_t> capture = driver::capture_id(stream)) {
+    if (std::exchange(last_capture_, capture) == capture) return;
+    ++graphs_;
+    driver::on_graph_end(stream, [this] { --graphs_; });
     return;
   }
-  events_[{device, stream}].record(stream);
+  events_.try_emplace({&context, stream}, driver::Event::Timing::off).first->second.record(stream);
   if (!retired().empty()) free_retired();
 }
 
+bool OwnedRuntime::in_use() const {
+  return graphs_ > 0 ||
+         std::ranges::any_of(events_, [](const auto& last) { return !last.second.has_passed(); });
+}
+
 void OwnedRuntime::drop(OwnedRuntime* runtime) {
-  if (runtime->captured_) return;
   std::unique_ptr<OwnedRuntime> owned(runtime);
   if (owned->has_kernels_) retired().push_back(std::move(owned));
 }
 
 void OwnedRuntime::free_retired() {
-  Runtimes runtimes = std::exchange(retired(), {});
-  const nanobind::gil_scoped_release unlocked;
-  for (std::unique_ptr<OwnedRuntime>& runtime : runtimes) {
-    // Measuring is how an event is waited for.
-    for (const auto& [place, event] : runtime->events_) std::ignore = event.microseconds_since(event);
-    runtime.reset();
+  Runtimes idle;
+  for (std::unique_ptr<OwnedRuntime>& runtime : std::exchange(retired(), {})) {
+    (runtime->in_use() ? retired() : idle).push_back(std::move(runtime));
   }
+  // Unloading may wait for the GPU.
+  const nanobind::gil_scoped_release unlocked;
+  idle.clear();
 }
 
 }  // namespace hotforge::python

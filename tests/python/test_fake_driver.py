@@ -105,13 +105,14 @@ assert record().synchronisations == before + 2
     run(PRELUDE + script, tmp_path)
 
 
-def test_a_dropped_runtime_is_freed_unless_a_plan_or_a_graph_needs_it(tmp_path):
+def test_a_dropped_runtime_is_freed_unless_a_plan_a_graph_or_a_queued_kernel_needs_it(tmp_path):
     script = """
 planned = hotforge.prepare_attention(**call, runtime=hotforge.Runtime())
 captured = hotforge.prepare_attention(**call, runtime=hotforge.Runtime())
 stream = capturing_stream()
 captured.run(**arguments(), stream=stream.value)
-driver("cuStreamEndCapture", stream, ctypes.byref(ctypes.c_void_p()))
+graph = ctypes.c_void_p()
+driver("cuStreamEndCapture", stream, ctypes.byref(graph))
 del captured
 for earlier in range(3):
     hotforge.flash_attention(**call, runtime=hotforge.Runtime())
@@ -119,5 +120,11 @@ for earlier in range(3):
 del planned
 hotforge.flash_attention(**call, runtime=hotforge.Runtime())
 assert record().modules_unloaded == 4
+driver("cuGraphDestroy", graph)
+hold_events = ctypes.CDLL("libcuda.so.1")["_ZN8hotforge4fake11hold_eventsEb"]
+hold_events(True)
+for _ in range(2):
+    hotforge.flash_attention(**call, runtime=hotforge.Runtime())
+    assert record().modules_unloaded == 6
 """
     run(PRELUDE + script, tmp_path)

@@ -114,7 +114,8 @@ def test_a_dropped_runtime_finishes_its_launches_and_keeps_its_graphs(gpu):
         queued = hotforge.flash_attention(*tensors, runtime=runtime)
     del runtime
     hotforge.flash_attention(*tensors, runtime=other)
-    graph.replay()
     torch.cuda.synchronize()
+    hotforge.flash_attention(*tensors, runtime=other)
+    graph.replay()
     for out in (replayed, queued):
         assert_biased(out, tensors, None)
