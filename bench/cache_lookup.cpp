@@ -55,10 +55,11 @@ double look_up_us(const cache::Files& files, int entry, bool tuned) {
   if (!tuned) key.bucket = "batch=1024 keys=128";
   const auto start = std::chrono::steady_clock::now();
   cache::Cache cache(files);
-  const std::optional<cache::Tuning> exact = cache.find_tuning(key);
-  const auto binary = cache.find_binary(exact ? exact->binary : cache.hints(key).at(0).tuning.binary);
+  const std::vector<cache::Verdict> wrong = cache.wrong_on(key.gpu.model);
+  const std::vector<cache::Hint> exact = cache.same_bucket(key).hints(key);
+  const auto binary = cache.find_binary((tuned ? exact : cache.hints(key)).at(0).tuning.binary);
   const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-  if (exact.has_value() != tuned || !binary) throw std::runtime_error("the look-up failed");
+  if (exact.empty() == tuned || !binary || !wrong.empty()) throw std::runtime_error("the look-up failed");
   return time.count();
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <map>
 #include <set>
@@ -9,6 +11,7 @@
 
 #include "base/log.h"
 #include "cache/location.h"
+#include "cache/repair.h"
 #include "cache/tables.h"
 
 namespace hotforge::cache {
@@ -20,10 +23,19 @@ using Action = std::function<void(Database&)>;
 
 bool same_gpu(const Gpu& a, const Gpu& b) { return a.model == b.model && a.sms == b.sms; }
 
-Hint::Match match(const TuningKey& wanted, const TuningKey& found) {
+Hint::Match match(const TuningKey& wanted, const Tuning& tuning,
+                  const std::function<bool(const Tuning&)>& is_current) {
+  const TuningKey& found = tuning.key;
   if (found.bucket != wanted.bucket) return Hint::Match::nearby;
   if (!same_gpu(found.gpu, wanted.gpu)) return Hint::Match::same_arch;
-  return found.digest == wanted.digest ? Hint::Match::exact : Hint::Match::stale;
+  const bool current = found.digest == wanted.digest || (is_current && is_current(tuning));
+  return current ? Hint::Match::exact : Hint::Match::stale;
+}
+
+std::vector<Trial> first_of_each_config(std::vector<Trial> trials) {
+  std::set<std::string> configs;
+  std::erase_if(trials, [&](const Trial& trial) { return !configs.insert(trial.config).second; });
+  return trials;
 }
 
 }  // namespace
@@ -36,13 +48,14 @@ Related::Related(std::vector<Tuning> tunings) {
   }
 }
 
-std::vector<Hint> Related::hints(const TuningKey& key) const {
+std::vector<Hint> Related::hints(const TuningKey& key,
+                                 const std::function<bool(const Tuning&)>& is_current) const {
   std::multimap<std::tuple<Hint::Match, double, bool, bool>, const Tuning*> ranked;
   const Bucket wanted(key.bucket);
   for (const auto& [bucket, tuning] : rows_) {
     const TuningKey& found = tuning.key;
     const double distance = wanted.distance(bucket);
-    const std::tuple rank(match(key, found), distance, !same_gpu(found.gpu, key.gpu),
+    const std::tuple rank(match(key, tuning, is_current), distance, !same_gpu(found.gpu, key.gpu),
                           found.digest != key.digest);
     if (std::isfinite(distance)) ranked.emplace(rank, &tuning);
   }
@@ -77,14 +90,13 @@ class Cache::Layers {
   // Shows each layer to `action` until `done` says so.
   void read(
       Order order, const Action& action, const std::function<bool()>& done = [] { return false; }) {
-    const auto guard = lock_databases();
     const auto read_shipped = [&] {
       for (const std::string& file : files.shipped) {
         if (!done()) attempt(file, Access::shipped, action);
       }
     };
     if (order == Order::shipped_first) read_shipped();
-    if (memory_ && !done()) action(*memory_);
+    if (!done()) in_memory(action);
     if (!done()) attempt(files.writable, Access::existing, action);
     if (order == Order::own_first) read_shipped();
   }
@@ -97,20 +109,50 @@ class Cache::Layers {
     return found;
   }
 
+  // In the order of the layers.
+  template <class Record>
+  std::vector<Record> gather(Order order, const std::function<std::vector<Record>(Database&)>& look) {
+    std::vector<Record> all;
+    read(order, [&](Database& database) { std::ranges::move(look(database), std::back_inserter(all)); });
+    return all;
+  }
+
+  // Keeps the last on each check. They are remembered, so that a file that is locked or deleted frees no
+  // wrong binary.
+  void learn_verdicts(const std::string& model) {
+    const std::vector<Verdict> found =
+        gather<Verdict>(Order::own_first, [&](Database& database) { return read_verdicts(database, model); });
+    const auto guard = lock_databases();
+    std::vector<Verdict>& known = verdicts_[model];
+    for (const Verdict& verdict : found) {
+      const auto same =
+          std::ranges::find_if(known, [&](const Verdict& other) { return other.same_check(verdict); });
+      if (same == known.end()) {
+        known.push_back(verdict);
+      } else if (verdict.overrules(*same)) {
+        *same = verdict;
+      }
+    }
+  }
+
+  std::vector<Verdict> known_verdicts(const std::string& model) {
+    const auto guard = lock_databases();
+    return verdicts_[model];
+  }
+
   // `supersedes` removes from memory what would hide a record that the file did take.
   void write(const Action& action, const Action& supersedes = nullptr) {
-    const auto guard = lock_databases();
     const auto commit = [&](Database& database) { database.transaction([&] { action(database); }); };
     if (attempt(files.writable, Access::create, commit)) {
-      if (memory_ && supersedes) supersedes(*memory_);
+      if (supersedes) in_memory(supersedes);
       return;
     }
+    const auto guard = lock_databases();
     if (!memory_) memory_.emplace("", Access::memory);
     action(*memory_);
   }
 
   bool make_writable() {
-    const auto guard = lock_databases();
     return attempt(files.writable, Access::create, [](Database&) {});
   }
 
@@ -118,30 +160,47 @@ class Cache::Layers {
   const Patience patience;
 
  private:
+  void in_memory(const Action& action) {
+    const auto guard = lock_databases();
+    if (memory_) action(*memory_);
+  }
+
   bool attempt(const std::string& file, Access access, const Action& action) {
     if (file.empty()) return false;
-    // A holder of the write lock keeps out writers but not readers, so each kind learns of it for itself.
-    Clock::time_point& resume = resume_[access];
-    if (Clock::now() < resume) return false;
-    try {
+    const auto use = [&] {
+      const auto guard = lock_databases();
+      // A holder of the write lock keeps out writers but not readers, so each kind learns of it for itself.
+      if (Clock::now() < resume_[access]) return false;
       Database database(file, access, patience.busy);
       action(database);
+      if (!database.damage().empty()) warn(file, database.damage().front());
       return true;
+    };
+    try {
+      return access != Access::shipped && may_repair() ? repairing(file, use) : use();
     } catch (const Fault& fault) {
-      if (fault.cause() == Fault::Cause::busy) resume = Clock::now() + patience.retry;
-      const bool not_yet_made = fault.cause() == Fault::Cause::absent && access == Access::existing;
-      if (!not_yet_made && warned_.insert(file).second) {
-        const bool unkept = access != Access::shipped && fault.cause() != Fault::Cause::checksum;
-        log::warn_once(
-            fmt::format("{}{}", fault.what(), unkept ? ". New kernels are kept in memory only" : ""));
+      const auto guard = lock_databases();
+      if (fault.cause() == Fault::Cause::busy) resume_[access] = Clock::now() + patience.retry;
+      if (fault.cause() == Fault::Cause::damaged && access != Access::shipped) repair_failed_ = true;
+      if (fault.cause() != Fault::Cause::absent || access != Access::existing) {
+        warn(file, fmt::format("{}{}", fault.what(),
+                               access != Access::shipped ? ". New kernels are kept in memory only" : ""));
       }
       return false;
     }
   }
 
+  [[nodiscard]] bool may_repair() const { return files.repair && !repair_failed_; }
+
+  void warn(const std::string& file, const std::string& message) {
+    if (warned_.insert(file).second) log::warn_once(message);
+  }
+
   std::optional<Database> memory_;
   std::map<Access, Clock::time_point> resume_;
+  std::map<std::string, std::vector<Verdict>> verdicts_;
   std::set<std::string> warned_;
+  std::atomic<bool> repair_failed_ = false;
 };
 
 Cache::Cache(const Files& files, const Patience& patience)
@@ -151,27 +210,20 @@ Cache::~Cache() = default;
 
 const Files& Cache::files() const { return layers_->files; }
 
-std::optional<Binary> Cache::find_binary(const std::string& key) {
+std::optional<Binary> Cache::find_binary(const std::string& key, int cuda) {
   // Any layer's copy will do, and a shipped file never makes a reader wait.
   return layers_->find<Binary>(Layers::Order::shipped_first,
-                               [&](Database& database) { return read_binary(database, key); });
+                               [&](Database& database) { return read_binary(database, key, cuda); });
 }
 
 void Cache::store_binary(const Binary& binary) {
   layers_->write([&](Database& database) { write_binary(database, binary); });
 }
 
-void Cache::restamp(const std::vector<std::string>& keys, const std::string& digest) {
-  layers_->write([&](Database& database) {
-    for (const std::string& key : keys)
-      database.run("UPDATE binaries SET digest = ? WHERE key = ?", digest, key);
-  });
-}
-
-Binary Cache::find_or_make(const std::string& key, const std::function<Binary()>& make) {
-  if (std::optional<Binary> found = find_binary(key)) return *std::move(found);
+Binary Cache::find_or_make(const std::string& key, const std::function<Binary()>& make, int cuda) {
+  if (std::optional<Binary> found = find_binary(key, cuda)) return *std::move(found);
   const KeyLock turn = lock(key, layers_->patience.key);
-  if (std::optional<Binary> found = find_binary(key)) return *std::move(found);
+  if (std::optional<Binary> found = find_binary(key, cuda)) return *std::move(found);
   Binary made = make();
   made.key = key;
   store_binary(made);
@@ -184,12 +236,13 @@ std::optional<Tuning> Cache::find_tuning(const TuningKey& key) {
 }
 
 Related Cache::related(const TuningKey& key) {
-  // In the order of the layers, and within one, newest first.
-  std::vector<Tuning> tunings;
-  layers_->read(Layers::Order::own_first, [&](Database& database) {
-    for (Tuning& tuning : related_tunings(database, key)) tunings.push_back(std::move(tuning));
-  });
-  return Related(std::move(tunings));
+  return Related(layers_->gather<Tuning>(
+      Layers::Order::own_first, [&](Database& database) { return related_tunings(database, key, false); }));
+}
+
+Related Cache::same_bucket(const TuningKey& key) {
+  return Related(layers_->gather<Tuning>(
+      Layers::Order::own_first, [&](Database& database) { return related_tunings(database, key, true); }));
 }
 
 Tuning Cache::store_tuning(const Tuning& tuning) {
@@ -205,28 +258,60 @@ Tuning Cache::store_tuning(const Tuning& tuning) {
   return winner.value_or(tuning);
 }
 
-void Cache::forget(const TuningKey& key) {
-  const Action remove = [&](Database& database) { remove_search(database, key); };
-  layers_->write(remove, remove);
+void Cache::replace_tuning(const Tuning& tuning) {
+  const Action remove = [&](Database& database) { remove_tuning(database, tuning.key); };
+  layers_->write(
+      [&](Database& database) {
+        remove(database);
+        add_tuning(database, tuning);
+      },
+      remove);
 }
 
 void Cache::store_trial(const TuningKey& key, const Trial& trial) {
-  layers_->write([&](Database& database) { write_trial(database, key, trial); },
+  const TrialRow row{search_id(key), key.digest, trial};
+  layers_->write([&](Database& database) { write_trial(database, row, true); },
                  [&](Database& memory) {
-                   memory.run("DELETE FROM trials WHERE search = ? AND config = ?", search_id(key),
-                              trial.config);
+                   memory.run("DELETE FROM trials WHERE search = ? AND config = ?", row.search, trial.config);
                  });
 }
 
 std::vector<Trial> Cache::trials(const TuningKey& key) {
-  std::vector<Trial> trials;
-  std::set<std::string> configs;
-  layers_->read(Layers::Order::own_first, [&](Database& database) {
-    for (Trial& trial : read_trials(database, key)) {
-      if (configs.insert(trial.config).second) trials.push_back(std::move(trial));
-    }
-  });
-  return trials;
+  return first_of_each_config(layers_->gather<Trial>(
+      Layers::Order::own_first, [&](Database& database) { return read_trials(database, key); }));
+}
+
+std::vector<Trial> Cache::own_trials(const TuningKey& key) {
+  return first_of_each_config(layers_->gather<Trial>(
+      Layers::Order::own_only, [&](Database& database) { return read_trials(database, key); }));
+}
+
+void Cache::forget_trials(const TuningKey& key) {
+  const Action remove = [&](Database& database) {
+    database.run("DELETE FROM trials WHERE search = ?", search_id(key));
+  };
+  layers_->write(remove, remove);
+}
+
+std::vector<Verdict> Cache::wrong_on(const std::string& model) {
+  layers_->learn_verdicts(model);
+  return last_wrong_on(model);
+}
+
+std::vector<Verdict> Cache::last_wrong_on(const std::string& model) {
+  std::vector<Verdict> verdicts = layers_->known_verdicts(model);
+  std::erase_if(verdicts, [](const Verdict& verdict) { return !verdict.wrong; });
+  return verdicts;
+}
+
+void Cache::store_verdict(Verdict verdict) {
+  verdict.time = std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  layers_->learn_verdicts(verdict.model);
+  // Another machine's clock may be ahead.
+  for (const Verdict& known : layers_->known_verdicts(verdict.model)) {
+    if (known.same_check(verdict)) verdict.time = std::max(verdict.time, known.time + 1);
+  }
+  layers_->write([&](Database& database) { write_verdict(database, verdict); });
 }
 
 KeyLock Cache::lock(std::string_view key, std::chrono::milliseconds wait) {
@@ -238,6 +323,12 @@ const Related& Snapshot::related(const TuningKey& key) {
   const std::lock_guard lock(mutex_);
   const auto found = read_.find(name);
   return (found != read_.end() ? found : read_.emplace(name, cache_.related(key)).first)->second;
+}
+
+const std::vector<Verdict>& Snapshot::wrong_on(const std::string& model) {
+  const std::lock_guard lock(mutex_);
+  const auto found = wrong_.find(model);
+  return (found != wrong_.end() ? found : wrong_.emplace(model, cache_.wrong_on(model)).first)->second;
 }
 
 }  // namespace hotforge::cache

@@ -21,6 +21,8 @@ struct Files {
   /// Made, with its folder, on the first write. Empty keeps everything in memory.
   std::string writable;
   std::vector<std::string> shipped;
+  /// Whether a writable file that is damaged is repaired, rather than passed over.
+  bool repair = true;
 };
 
 /// hotforge/kernels.db under $XDG_CACHE_HOME or ~/.cache. Cubins are code, so if that folder exists and
@@ -41,7 +43,7 @@ struct Hint {
   /// Best first.
   enum class Match {
     exact,
-    stale,      ///< The same GPU and bucket, with other templates.
+    stale,      ///< The same GPU and bucket, but its kernel has changed since.
     same_arch,  ///< The same bucket on another GPU of this architecture.
     nearby,     ///< Another bucket, on any GPU of this architecture.
   };
@@ -56,8 +58,10 @@ class Related {
   /// Among equals, earlier tunings rank first.
   explicit Related(std::vector<Tuning> tunings);
 
-  /// By Match, then nearest bucket first. Each config appears once, with its best match.
-  [[nodiscard]] std::vector<Hint> hints(const TuningKey& key) const;
+  /// By Match, then nearest bucket first. Each config appears once, with its best match. A tuning with
+  /// another digest than the key's is stale, unless `is_current` says that its config still gives its binary.
+  [[nodiscard]] std::vector<Hint> hints(const TuningKey& key,
+                                        const std::function<bool(const Tuning&)>& is_current = nullptr) const;
 
  private:
   std::vector<std::pair<Bucket, Tuning>> rows_;
@@ -75,28 +79,38 @@ class Cache {
   /// With absolute paths.
   [[nodiscard]] const Files& files() const;
 
-  /// A binary that fails its checksum is a miss.
-  [[nodiscard]] std::optional<Binary> find_binary(const std::string& key);
+  /// A binary is a miss if it fails its checksum, or if a driver with this Gpu::cuda cannot load it.
+  [[nodiscard]] std::optional<Binary> find_binary(const std::string& key, int cuda = 0);
   void store_binary(const Binary& binary);
-  /// Records in the writable file that the templates with this digest use these binaries too.
-  void restamp(const std::vector<std::string>& keys, const std::string& digest);
   /// Finds the binary, or calls `make` under the key's lock and stores its result under `key`, so that
   /// processes that miss together compile once. What `make` throws passes through.
-  Binary find_or_make(const std::string& key, const std::function<Binary()>& make);
+  Binary find_or_make(const std::string& key, const std::function<Binary()>& make, int cuda = 0);
 
-  /// The exact match only.
+  /// The one with the key's own digest.
   [[nodiscard]] std::optional<Tuning> find_tuning(const TuningKey& key);
   [[nodiscard]] Related related(const TuningKey& key);
+  /// The part of related() that is for the key's own bucket and GPU.
+  [[nodiscard]] Related same_bucket(const TuningKey& key);
   [[nodiscard]] std::vector<Hint> hints(const TuningKey& key) { return related(key).hints(key); }
   /// The first tuning stored for a key wins and is returned, so ranks that share a cache agree.
   Tuning store_tuning(const Tuning& tuning);
-  /// Drops a key's tuning and trials, but not from shipped files, so that it can be searched afresh.
-  void forget(const TuningKey& key);
+  void replace_tuning(const Tuning& tuning);
 
   /// Adds or replaces the trial of one config. Store it as `started` before it runs and again after.
   void store_trial(const TuningKey& key, const Trial& trial);
   /// In the order they were first stored.
   [[nodiscard]] std::vector<Trial> trials(const TuningKey& key);
+  /// The same, without those of shipped files.
+  [[nodiscard]] std::vector<Trial> own_trials(const TuningKey& key);
+  /// Drops own_trials().
+  void forget_trials(const TuningKey& key);
+
+  /// The failed checks on a GPU model that no later pass, in any file, has overruled.
+  [[nodiscard]] std::vector<Verdict> wrong_on(const std::string& model);
+  /// The same, as of the last time that the files were read for it.
+  [[nodiscard]] std::vector<Verdict> last_wrong_on(const std::string& model);
+  /// Sets its time so that it overrules all that are known on its check.
+  void store_verdict(Verdict verdict);
 
   /// Locks any text, such as TuningKey::text() for the length of a search, among the writable file's users.
   [[nodiscard]] KeyLock lock(std::string_view key, std::chrono::milliseconds wait);
@@ -106,18 +120,20 @@ class Cache {
   std::unique_ptr<Layers> layers_;
 };
 
-/// For a pass over many buckets: reads each variant's tunings once, and sees none that are stored later.
-/// Thread-safe.
+/// For a pass over many buckets: reads each variant's tunings and each model's verdicts once, and sees none
+/// that are stored later. Thread-safe.
 class Snapshot {
  public:
   explicit Snapshot(Cache& cache) : cache_(cache) {}
 
   [[nodiscard]] const Related& related(const TuningKey& key);
+  [[nodiscard]] const std::vector<Verdict>& wrong_on(const std::string& model);
 
  private:
   Cache& cache_;
   std::mutex mutex_;
   std::map<std::tuple<std::string, std::string, int>, Related> read_;
+  std::map<std::string, std::vector<Verdict>> wrong_;
 };
 
 }  // namespace hotforge::cache

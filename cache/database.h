@@ -10,6 +10,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "hotforge/error.h"
 
@@ -21,9 +22,9 @@ namespace hotforge::cache {
 class Fault : public Error {
  public:
   enum class Cause {
-    absent,    ///< The file is missing or empty.
-    busy,      ///< Another process kept it locked.
-    checksum,  ///< One binary is damaged.
+    absent,   ///< The file is missing or empty.
+    busy,     ///< Another process kept it locked.
+    damaged,  ///< It is a cache, but its structure is broken.
     other,
   };
 
@@ -71,16 +72,26 @@ class Statement {
 class Database {
  public:
   enum class Access {
-    shipped,   ///< Immutable: no lock, no journal.
-    existing,  ///< Writable if the file is, which lets a reader roll back what a killed writer left.
-    create,    ///< Makes the file and its folder if need be.
-    memory,    ///< The path is ignored.
+    shipped,    ///< Immutable: no lock, no journal.
+    read_only,  ///< Never written, but others may be writing it.
+    salvage,    ///< The same, and a file that was cut short opens.
+    existing,   ///< For reading. Writable if the file is, so that what a killed writer left is rolled back.
+    create,     ///< For writing. Makes the file and its folder, or migrates it, if need be.
+    memory,     ///< The path is ignored.
   };
 
-  /// Throws Fault unless the file is a cache in the format that this release knows.
+  /// Throws Fault unless the file is a cache in a format that this release knows.
   Database(const std::string& file, Access access, std::chrono::milliseconds busy = std::chrono::seconds(30));
 
   [[nodiscard]] const std::string& file() const { return file_; }
+  [[nodiscard]] Access access() const { return access_; }
+  /// The format.
+  [[nodiscard]] std::int64_t version() const { return version_; }
+  [[nodiscard]] std::int64_t bytes() const;
+
+  /// A message for each damaged row that reading has passed over.
+  [[nodiscard]] const std::vector<std::string>& damage() const { return damage_; }
+  void note_damage(std::string_view what) const;
 
   template <class... Values>
   [[nodiscard]] Statement query(const std::string& sql, const Values&... values) const {
@@ -99,6 +110,8 @@ class Database {
     return changes();
   }
 
+  void run_script(const std::string& sql);
+
   /// If `body` throws, closing the connection rolls back.
   void transaction(const auto& body) {
     run("BEGIN IMMEDIATE");
@@ -106,17 +119,26 @@ class Database {
     run("COMMIT");
   }
 
+  /// Makes `file` a copy of this database, in one transaction, however damaged it is.
+  void overwrite(const std::string& file) const;
+
  private:
   friend class Statement;
 
-  void open(Access access);
-  [[nodiscard]] bool is_empty();
-  void create_tables();
+  Database() = default;
+  void check_path() const;
+  void open(const std::string& name, int flags, std::chrono::milliseconds busy);
+  void open_rolled_back_copy();
+  /// 0 for an empty file. Call it within a transaction.
+  [[nodiscard]] std::int64_t read_version() const;
   [[nodiscard]] std::int64_t changes() const;
   void check(int result) const;
 
   std::string file_;
-  std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;
+  Access access_ = Access::create;
+  std::int64_t version_ = 0;
+  std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_{nullptr, nullptr};
+  mutable std::vector<std::string> damage_;
 };
 
 }  // namespace hotforge::cache

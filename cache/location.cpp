@@ -56,6 +56,21 @@ std::string absolute_path(const std::string& path) {
   return error ? "./" + path : absolute.native();
 }
 
+std::string without_links(const std::string& path) {
+  constexpr int kMaxLinks = 40;
+  std::error_code error;
+  fs::path file = absolute_path(path);
+  for (int i = 0; i < kMaxLinks && fs::is_symlink(file, error); ++i)
+    file = file.parent_path() / fs::read_symlink(file, error);
+  const fs::path canonical = fs::weakly_canonical(file, error);
+  return error ? file : canonical;
+}
+
+bool same_file(const std::string& a, const std::string& b) {
+  std::error_code missing;
+  return fs::equivalent(a, b, missing) || without_links(a) == without_links(b);
+}
+
 void make_folder_for(const std::string& file) {
   const fs::path folder = fs::path(file).parent_path();
   std::error_code error;

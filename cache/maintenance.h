@@ -1,7 +1,8 @@
-// Explicit operations on cache files. Unlike Cache, these throw ErrorKind::cache on any fault.
+// Explicit operations on cache files. Unlike Cache, these throw ErrorKind::cache if a file cannot be used.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,13 +17,13 @@ struct Counts {
   std::int64_t trials = 0;
 };
 
-/// A Binary without its contents.
+/// A Binary without the compiler's output.
 struct BinaryEntry {
   std::string key;
   std::string name;
   std::string target;
   std::string compiler;
-  std::string digest;
+  std::string source;
   /// As stored, compressed.
   std::int64_t bytes = 0;
   bool has_ptx = false;
@@ -35,7 +36,7 @@ struct Listing {
   std::int64_t trials = 0;
 };
 
-/// The file must exist.
+/// The file must exist. It is never written.
 Listing list(const std::string& file);
 
 struct Verification {
@@ -45,17 +46,27 @@ struct Verification {
 };
 
 /// Checks the file's structure and every checksum. Whatever is wrong with it is a fault, not an exception.
+/// It is never written.
 Verification verify(const std::string& file);
 
+/// The running library's templates.
+struct Templates {
+  std::string digest;
+  /// Whether they still give that binary for its source.
+  std::function<bool(const BinaryEntry&)> give;
+};
+
 struct PruneOptions {
-  /// If set, rows with any other template digest go.
-  std::optional<std::string> digest;
+  /// If set, what no look-up with these would use goes: superseded tunings, the trials of other templates
+  /// that are behind no tuning, and binaries that they do not give and no tuning names.
+  std::optional<Templates> stale;
   /// If set, rows go until the file is no larger: losing candidates' binaries, then binaries that won no
-  /// search, then the rest, oldest first; then trials, and tunings last.
+  /// search, then the rest, oldest first; then trials, and tunings last. Verdicts always stay.
   std::optional<std::int64_t> max_bytes;
 };
 
-/// Also drops damaged binaries and compacts the file. Returns what was removed.
+/// Also repairs and compacts the file. A size that it cannot reach is refused before anything changes.
+/// Returns what was removed.
 Counts prune(const std::string& file, const PruneOptions& options);
 
 struct ExportOptions {
@@ -64,14 +75,19 @@ struct ExportOptions {
   std::optional<std::vector<std::string>> binaries;
   /// If set, only these tunings, where they exist, with their trials.
   std::optional<std::vector<TuningKey>> tunings;
+  /// Whether `out` is replaced even if it has tunings or verdicts that the new file lacks.
+  bool force = false;
+  /// The running library's. A tuning of `out` that one with this digest supersedes is no loss.
+  std::string digest;
 };
 
 /// Writes one compact file that answers as `from` does. `out` appears whole or not at all, and replaces
-/// nothing but a cache. Returns what it holds.
+/// nothing but a cache that is no input. Damaged rows are left out, with a warning. Returns what it holds.
 Counts export_file(const Files& from, const std::string& out, const ExportOptions& options = {});
 
-/// Adds what `into` lacks, making it if need be; its own tunings stay. All sources are verified before
-/// anything is written. Returns what was added.
+/// Adds what `into` lacks, making it if need be; its own tunings stay. Nothing is written unless every source
+/// is a cache. Their damaged rows are left out, with a warning, and they are never written. Returns what was
+/// added.
 Counts merge(const std::string& into, const std::vector<std::string>& sources);
 
 }  // namespace hotforge::cache

@@ -1,6 +1,7 @@
 // What a cache holds.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "base/gpu.h"
@@ -16,8 +17,6 @@ struct Binary {
   std::string target;
   /// The compiler's version: "13.0".
   std::string compiler;
-  /// The digest of the templates it was built from. Only listing and pruning read it.
-  std::string digest;
   std::string cubin;
   /// Empty in a file exported without PTX.
   std::string ptx;
@@ -25,6 +24,11 @@ struct Binary {
   /// The compiler's log, which holds the resource report.
   std::string log;
 };
+
+/// A compiler's version as drivers count theirs: 12080 for "12.8".
+int cuda_version(const std::string& compiler);
+/// Whether a driver with that Gpu::cuda loads the compiler's cubins: those of its own major version or older.
+bool can_load(int cuda, const std::string& compiler);
 
 /// What one search is for.
 struct TuningKey {
@@ -34,7 +38,7 @@ struct TuningKey {
   std::string bucket;
   /// Its model, architecture and SM count. `shared_bytes` is not stored.
   Gpu gpu;
-  /// The digest of the templates. A tuning with another digest than the running library's is stale.
+  /// The digest of all the templates, which keeps the searches of two releases apart.
   std::string digest;
 
   /// One line that tells keys apart, for messages and for Cache::lock().
@@ -74,5 +78,24 @@ struct Trial {
 
 /// "started", "timed", "rejected", "wrong" or "failed".
 std::string_view to_string(Trial::Status status);
+
+/// A binary's failure of one check on one GPU model, or its later pass of the same check.
+struct Verdict {
+  /// Empty for every model.
+  std::string model;
+  /// Its Binary::key.
+  std::string binary;
+  /// What it was run with. The bucket is empty if that is not known.
+  std::string bucket;
+  std::string config;
+  bool wrong = true;
+  /// Microseconds since 1970. Of two verdicts on one check, the later holds.
+  std::int64_t time = 0;
+  /// What was wrong, in words.
+  std::string detail;
+
+  [[nodiscard]] bool same_check(const Verdict& other) const;
+  [[nodiscard]] bool overrules(const Verdict& other) const;
+};
 
 }  // namespace hotforge::cache

@@ -169,7 +169,7 @@ int cache_covers(const Request& request) {
 }
 
 int cache_export(const Request& request) {
-  ExportOptions options{.ptx = request.ptx};
+  ExportOptions options{.ptx = request.ptx, .force = request.force};
   if (request.input) {
     options.workload = request.workload();
   } else if (!request.deployment.target.empty()) {

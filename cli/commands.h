@@ -28,6 +28,7 @@ struct Request {
   std::vector<std::string> files;
   std::string out;
   bool ptx = true;
+  bool force = false;
   PruneOptions prune;
 
   /// Reads `input`, and warns of what it leaves out of a model.

@@ -156,6 +156,8 @@ class Parser {
         add(app_, "prewarm", "Compile a workload's kernels, and tune them if the GPU is here", run_prewarm));
     app.add_flag_callback(
         "--no-tune", [this] { request_.prewarm.tune = false; }, "Only compile");
+    app.add_flag("--retune", request_.prewarm.retune,
+                 "Search afresh, and check again the kernels found wrong");
     const auto duration = [&](const std::string& flag, double& seconds, const std::string& help) {
       const auto read = [flag, &seconds](const std::string& text) {
         seconds = read_amount(flag, text, {{"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}},
@@ -195,8 +197,9 @@ class Parser {
     add(cache, "verify", "Check structure and checksums", cache_verify)
         .add_option("FILE", request_.files, others);
 
-    CLI::App& prune = add(cache, "prune",
-                          "Drop stale and damaged rows from the writable cache, and compact it", cache_prune);
+    CLI::App& prune =
+        add(cache, "prune", "Drop what no call uses from the writable cache, and repair and compact it",
+            cache_prune);
     prune.add_flag_callback(
         "--keep-stale", [this] { request_.prune.stale = false; }, "Keep other releases' rows");
     const auto read_size = [this](const std::string& text) {
@@ -218,6 +221,7 @@ class Parser {
     ship.add_option("OUT", request_.out, "The file to write")->required();
     ship.add_flag_callback(
         "--no-ptx", [this] { request_.ptx = false; }, "Leave out the PTX, which only `inspect` reads");
+    ship.add_flag("--force", request_.force, "Replace a cache at OUT even if that loses tunings");
     add_work(ship, "--for");
     // Without a workload, these would be ignored.
     for (CLI::Option* option : ship.get_options()) {

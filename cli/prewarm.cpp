@@ -32,6 +32,12 @@ void catch_signals() {
   action.sa_handler = [](int number) { stop_signal = number; };
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
   for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
+  // Under nohup, it stays ignored.
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
+}
+
+std::string how_to_resume(const Request& request) {
+  return request.prewarm.retune ? "--retune with --case does the rest" : "the same command resumes";
 }
 
 std::string outcome(const Search& search) {
@@ -150,7 +156,8 @@ int run_prewarm(const Request& request) {
     catch_signals();
     report = prewarm(workload, request.deployment, options);
   } catch (const Interrupted&) {
-    warn("interrupted; finished work is kept, and the same command resumes");
+    // After a hang-up, standard error may be gone.
+    if (stop_signal != SIGHUP) warn("interrupted; finished work is kept, and " + how_to_resume(request));
     // Ending by the signal tells a shell to stop its script too.
     std::raise(stop_signal);
     return kFailure;
@@ -158,13 +165,13 @@ int run_prewarm(const Request& request) {
 
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
   request.json ? print_json(report_json(report, request, seconds)) : print_report(report, request, seconds);
-  if (!report.complete) warn("the budget ran out before the work did; the same command resumes");
+  if (!report.complete) warn("the budget ran out before the work did; " + how_to_resume(request));
   int status = 0;
   for (const Search& search : report.searches) {
     if (search.status == Status::failed || search.status == Status::out_of_memory)
       warn("case " + outcome(search));
     if (search.status == Status::failed) status = kFailure;
-    // Untuned buckets may still run such a config, so it must not pass unseen in a long log.
+    // That points to a fault in a kernel or in the GPU, so it must not pass unseen in a long log.
     const auto is_bad = [](const Trial& trial) {
       return trial.status == "wrong" || trial.status == "failed";
     };

@@ -172,4 +172,22 @@ std::string listing(const Source& source) {
   return text;
 }
 
+// A generated header starts at a line that has only the name by which it is included.
+Source from_listing(std::string name, std::string_view listing) {
+  std::vector<std::string_view> included;
+  push_includes(listing, included);
+  std::map<std::size_t, std::string_view, std::greater<>> starts;
+  for (const std::string_view header : included)
+    starts[listing.find(fmt::format("\n// {}\n", header))] = header;
+  starts.erase(npos);
+  Source source{std::move(name)};
+  for (const auto& [start, header] : starts) {
+    const std::string_view text = listing.substr(listing.find('\n', start + 1) + 1);
+    source.generated.insert(source.generated.begin(), {std::string(header), std::string(text)});
+    listing = listing.substr(0, start);
+  }
+  source.text = listing;
+  return source;
+}
+
 }  // namespace hotforge::jit

@@ -53,7 +53,7 @@ class Compiler {
   static Compiler from_folder(const std::string& folder);
   explicit Compiler(std::vector<Header> templates);
 
-  /// The hash of all the templates, by which caches tell stale rows.
+  /// The hash of all the templates.
   [[nodiscard]] const std::string& digest() const;
 
   /// The hash of all that NVRTC would be given: the source, the headers it reaches and the options.
@@ -74,5 +74,7 @@ class Compiler {
 
 /// The source and its generated headers as one text, for people to read.
 std::string listing(const Source& source);
+/// The source that has this listing.
+Source from_listing(std::string name, std::string_view listing);
 
 }  // namespace hotforge::jit

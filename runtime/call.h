@@ -34,6 +34,8 @@ void expect_loaded(const PlanState& plan);
 
 template <class Args>
 void launch(const PlanState& plan, const Args& args, Stream stream, const Workspace& workspace) {
+  if (plan.barred) [[unlikely]]
+    plan.refuse_launch();
   const auto& launcher = static_cast<const LauncherFor<Args>&>(*plan.launcher);
   const driver::ContextScope entered(*plan.context);
   if (plan.workspace_bytes == 0) return launcher.launch(args, stream, nullptr);

@@ -1,5 +1,7 @@
 #include "runtime/engine.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "driver/stream.h"
@@ -19,15 +21,48 @@ Config with_family(Config pins, std::string_view family) {
 
 }  // namespace
 
+void PlanState::refuse_launch() const {
+  fail(ErrorKind::unavailable,
+       "the plan's kernel, {} with the config \"{}\", has been found to give wrong answers on the {}; "
+       "prepare the "
+       "plan again",
+       binary->name, resolution.config.text(), context->gpu.model);
+}
+
 Engine::Engine(const RuntimeOptions& options)
-    : options_(options), cache_({options.cache, options.shipped}), kernels_(options_, cache_) {}
+    : options_(options),
+      cache_({.writable = options.cache, .shipped = options.shipped, .repair = options.mode != Mode::frozen}),
+      kernels_(options_, cache_) {}
+
+void Engine::record(const cache::Verdict& verdict) {
+  cache_.store_verdict(verdict);
+  review_plans(verdict.model);
+}
+
+void Engine::review_plans(const std::string& model) {
+  std::ignore = cache_.wrong_on(model);
+  bar_plans(model);
+}
+
+void Engine::bar_plans(const std::string& model) {
+  // Taken first, so that a later caller applies later verdicts.
+  const std::lock_guard lock(plans_mutex_);
+  const std::vector<cache::Verdict> wrong = cache_.last_wrong_on(model);
+  for (const std::unique_ptr<PlanState>& plan : plans_) {
+    if (plan->context->gpu.model == model)
+      plan->barred = std::ranges::count(wrong, plan->binary->key, &cache::Verdict::binary) > 0;
+  }
+}
 
 Counters Engine::counters() const { return {kernels_.compiles(), kernels_.hits(), tunings_}; }
 
 const PlanState& Engine::plan(std::shared_ptr<const Problem> problem, const driver::Context& context,
                               const Config& pins) {
   const Gpu& gpu = context.gpu;
-  PlanState state{.context = &context, .scratch = &scratch_};
+  auto made = std::make_unique<PlanState>();
+  PlanState& state = *made;
+  state.context = &context;
+  state.scratch = &scratch_;
   choose(*problem, gpu, pins, state);
   const Config& config = state.resolution.config;
 
@@ -43,14 +78,21 @@ const PlanState& Engine::plan(std::shared_ptr<const Problem> problem, const driv
                            problem->bucket().text(), config.text(), to_string(state.resolution.origin)));
   }
   state.problem = std::move(problem);
-  const std::lock_guard lock(plans_mutex_);
-  return plans_.emplace_back(std::move(state));
+  {
+    const std::lock_guard lock(plans_mutex_);
+    plans_.push_back(std::move(made));
+  }
+  // The look-up may have read new verdicts, and another thread's search may have added one since.
+  bar_plans(gpu.model);
+  return state;
 }
 
 bool Engine::wants_tuning(const Problem& problem, const Gpu& gpu, const Config& pins) {
-  return options_.mode == Mode::tune && problem.work().bytes > 0 &&
-         problem.select(gpu, pins).candidates.size() > 1 &&
-         resolve(problem, gpu, pins).origin > Origin::tuned;
+  if (options_.mode != Mode::tune || problem.work().bytes <= 0 ||
+      problem.select(gpu, pins).candidates.size() == 1)
+    return false;
+  const std::optional<Resolution> best = try_resolve(problem, gpu, pins);
+  return !best || best->origin > Origin::tuned;
 }
 
 const PlanState& Engine::plan_call(const CallKey& key, const void* args, const Config& call_pins,
@@ -61,7 +103,8 @@ const PlanState& Engine::plan_call(const CallKey& key, const void* args, const C
     return stream && driver::capture_id(*stream);
   };
   PlanTable::Found found = table_.find(key, call_pins);
-  if (found.plan != nullptr && (!found.awaits_tuning || capturing())) return *found.plan;
+  if (found.plan != nullptr && !found.plan->barred && (!found.awaits_tuning || capturing()))
+    return *found.plan;
 
   const Config pins = with_family(call_pins, key.family);
   const std::shared_ptr<const Problem> problem = key.problem(args);
@@ -70,11 +113,14 @@ const PlanState& Engine::plan_call(const CallKey& key, const void* args, const C
   const bool untuned = wants_tuning(*problem, context.gpu, pins);
   found.awaits_tuning = untuned && capturing();
   if (untuned && !found.awaits_tuning) {
-    if (const tuner::SearchResult result = tune(*problem, context, pins); !result.has_winner()) {
+    const tuner::SearchResult result = tune(*problem, context, pins);
+    if (!result.has_winner() && try_resolve(*problem, context.gpu, pins)) {
       log::warn_once(fmt::format("{} {} runs untuned: {}", problem->op(), problem->variant(), result.detail));
     }
   }
-  found.plan = &plan(problem, context, pins);
+  do {
+    found.plan = &plan(problem, context, pins);
+  } while (found.plan->barred);
   table_.store(key, call_pins, found);
   return *found.plan;
 }

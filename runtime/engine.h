@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -31,7 +30,7 @@ struct Resolution {
   std::optional<cache::Tuning> tuning;
 };
 
-/// A loaded kernel. Immutable, and owned by its engine.
+/// A loaded kernel, owned by its engine. Only `barred` ever changes.
 class PlanState {
  public:
   std::shared_ptr<const Problem> problem;
@@ -42,6 +41,11 @@ class PlanState {
   std::unique_ptr<const Launcher> launcher;
   std::size_t workspace_bytes = 0;
   ScratchPool* scratch = nullptr;
+  /// Set once its binary is known to give wrong answers on this GPU model.
+  std::atomic<bool> barred = false;
+
+  /// Throws the error of launching a barred plan.
+  [[noreturn]] void refuse_launch() const;
 };
 
 /// Thread-safe. What takes a Gpu needs no driver, so the GPU may be absent.
@@ -57,8 +61,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   /// Where a search under these pins keeps its trials and its winner.
   cache::TuningKey tuning_key(const Problem& problem, const Gpu& gpu, const Config& pins = {});
-  /// The best known config: tuned, stale, nearby, or the default. Compiles nothing, whatever the mode.
-  /// With a `snapshot` of cache(), it reads the tunings from that.
+  /// The best known config: tuned, stale, nearby, or the default, but none whose binary was found wrong on
+  /// this GPU model. Compiles nothing, whatever the mode. With a `snapshot` of cache(), it reads from that.
+  std::optional<Resolution> try_resolve(const Problem& problem, const Gpu& gpu, const Config& pins = {},
+                                        cache::Snapshot* snapshot = nullptr);
+  /// The same, but throws ErrorKind::unavailable if no config is left.
   Resolution resolve(const Problem& problem, const Gpu& gpu, const Config& pins = {},
                      cache::Snapshot* snapshot = nullptr);
   /// The best config whose binary is in a cache, which is what frozen mode runs.
@@ -66,10 +73,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// Whether resolve()'s config is in a cache, so that a call compiles nothing.
   bool is_cached(const Problem& problem, const Gpu& gpu, const Config& pins = {});
 
-  /// Searches and stores the winner, unless a cache holds one. Searches on one GPU take turns, and so do
-  /// processes that search for one key.
+  /// Searches and stores the winner, unless a cache holds one and this is no retune. Searches on one GPU take
+  /// turns, and so do processes that search for one key. A retune resumes only Cache::own_trials().
   tuner::SearchResult tune(const Problem& problem, const driver::Context& context, const Config& pins = {},
                            const tuner::SearchOptions& options = {});
+
+  /// Stores a verdict, and bars or frees the plans of its binary.
+  void record(const cache::Verdict& verdict);
+  /// Does the same for the verdicts that others have stored.
+  void review_plans(const std::string& model);
 
   /// Resolves as the mode says, compiles and loads. Never tunes. Each call makes a new plan.
   const PlanState& plan(std::shared_ptr<const Problem> problem, const driver::Context& context,
@@ -93,6 +105,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
                                     const std::function<bool(const Config&)>& accept);
   /// Sets a plan's resolution and binary, as the mode says.
   void choose(const Problem& problem, const Gpu& gpu, const Config& pins, PlanState& plan);
+  void bar_plans(const std::string& model);
   bool wants_tuning(const Problem& problem, const Gpu& gpu, const Config& pins);
 
   RuntimeOptions options_;
@@ -100,7 +113,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   KernelStore kernels_;
   ScratchPool scratch_;
   std::mutex plans_mutex_;
-  std::deque<PlanState> plans_;
+  std::vector<std::unique_ptr<PlanState>> plans_;
   PlanTable table_;
   std::function<void(const Problem&)> observer_;
   std::atomic<std::uint64_t> tunings_ = 0;

@@ -26,6 +26,15 @@ std::string KernelStore::key(const jit::Source& source, const Gpu& gpu) {
   return compiler().key(source, options_for(gpu));
 }
 
+bool KernelStore::is_current(const cache::BinaryEntry& entry) {
+  if (!entry.target.starts_with("sm_")) return false;
+  const jit::Source source = jit::from_listing(entry.name, entry.source);
+  const auto gives = [&](bool watchdog) {
+    return compiler().key(source, {entry.target, watchdog}) == entry.key;
+  };
+  return gives(false) || gives(true);
+}
+
 cache::Binary KernelStore::compile(const jit::Source& source, const Gpu& gpu, const std::string& key) {
   log::write(log::Level::info, fmt::format("compiling {} for {} ({})", source.name, gpu.target(), key));
   jit::Compiled compiled = compiler().compile(source, options_for(gpu));
@@ -33,7 +42,6 @@ cache::Binary KernelStore::compile(const jit::Source& source, const Gpu& gpu, co
           .name = source.name,
           .target = gpu.target(),
           .compiler = std::move(compiled.compiler),
-          .digest = compiler().digest(),
           .cubin = std::move(compiled.cubin),
           .ptx = std::move(compiled.ptx),
           .source = jit::listing(source),
@@ -42,7 +50,7 @@ cache::Binary KernelStore::compile(const jit::Source& source, const Gpu& gpu, co
 
 Fetched KernelStore::fetch(const jit::Source& source, const Gpu& gpu, bool may_compile) {
   const std::string name = key(source, gpu);
-  const auto [lock, held] = binaries_.lock(name);
+  const auto [lock, held] = binaries_.lock({name, gpu.cuda});
   Fetched fetched{.binary = held.binary.lock()};
   if (fetched.binary) return fetched;
 
@@ -51,7 +59,7 @@ Fetched KernelStore::fetch(const jit::Source& source, const Gpu& gpu, bool may_c
     return compile(source, gpu, name);
   };
   std::optional<cache::Binary> binary =
-      may_compile ? cache_.find_or_make(name, make) : cache_.find_binary(name);
+      may_compile ? cache_.find_or_make(name, make, gpu.cuda) : cache_.find_binary(name, gpu.cuda);
   if (!binary) return fetched;
   held.binary = fetched.binary = std::make_shared<const cache::Binary>(std::move(*binary));
   if (fetched.compiled) ++compiles_;
@@ -66,6 +74,13 @@ Fetched KernelStore::require(const jit::Source& source, const Gpu& gpu) {
 }
 
 void KernelStore::refuse_miss(const jit::Source& source, const Gpu& gpu, std::string_view what) {
+  if (const std::optional<cache::Binary> newer = cache_.find_binary(key(source, gpu))) {
+    fail(ErrorKind::not_cached,
+         "the mode is frozen, and the cached {} kernel {} for {} is from NVRTC {}, which a CUDA {} driver "
+         "cannot "
+         "load; update the driver, or run `hotforge prewarm` under this one",
+         gpu.target(), newer->key, what, newer->compiler, gpu.cuda / 1000);
+  }
   std::string files = cache_.files().writable;
   for (const std::string& file : cache_.files().shipped) files += (files.empty() ? "" : ", ") + file;
   fail(ErrorKind::not_cached,

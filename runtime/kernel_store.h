@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "cache/cache.h"
+#include "cache/maintenance.h"
 #include "driver/context.h"
 #include "driver/kernel.h"
 #include "hotforge/runtime.h"
@@ -38,7 +38,10 @@ class KernelStore {
   const jit::Compiler& compiler();
   std::string key(const jit::Source& source, const Gpu& gpu);
 
-  /// Null on a miss. Never compiles.
+  /// Whether these templates still give a stored binary's key, for its source.
+  bool is_current(const cache::BinaryEntry& entry);
+
+  /// Null on a miss, which a cubin that the GPU's driver cannot load is too. Never compiles.
   BinaryPtr find(const jit::Source& source, const Gpu& gpu);
   /// Compiles on a miss or, in frozen mode, throws ErrorKind::not_cached.
   BinaryPtr get(const jit::Source& source, const Gpu& gpu);
@@ -73,7 +76,8 @@ class KernelStore {
   cache::Cache& cache_;
   std::mutex compiler_mutex_;
   std::optional<jit::Compiler> compiler_;
-  Slots<std::string, Held> binaries_;
+  /// By key and Gpu::cuda.
+  Slots<std::pair<std::string, int>, Held> binaries_;
   Slots<std::pair<const driver::Context*, std::string>, std::optional<driver::Module>> modules_;
   std::atomic<std::uint64_t> compiles_ = 0;
   std::atomic<std::uint64_t> hits_ = 0;

@@ -83,10 +83,17 @@ cache::TuningKey Engine::tuning_key(const Problem& problem, const Gpu& gpu, cons
 
 std::optional<Resolution> Engine::look_up(const Problem& problem, const Gpu& gpu, const Config& pins,
                                           cache::Snapshot* snapshot,
-                                          const std::function<bool(const Config&)>& accept) {
+                                          const std::function<bool(const Config&)>& takes) {
   const Wanted wanted{problem, gpu, pins, problem.select(gpu, pins)};
   const Selection& selection = wanted.selection;
   const Config& first = selection.candidates.front();
+  const auto binary_of = [&](const Config& config) { return kernels_.key(problem.source(gpu, config), gpu); };
+  const std::vector<cache::Verdict> wrong =
+      snapshot != nullptr ? snapshot->wrong_on(gpu.model) : cache_.wrong_on(gpu.model);
+  const auto barred = [&](const Config& config) {
+    return !wrong.empty() && std::ranges::count(wrong, binary_of(config), &cache::Verdict::binary) > 0;
+  };
+  const auto accept = [&](const Config& config) { return !barred(config) && takes(config); };
   const auto finish = [&](Resolution resolution) {
     resolution.rejections = selection.rejections;
     std::erase_if(resolution.rejections,
@@ -98,22 +105,33 @@ std::optional<Resolution> Engine::look_up(const Problem& problem, const Gpu& gpu
     return accept(first) ? std::optional(finish({first, Origin::pinned})) : std::nullopt;
   }
 
-  // The usual case reads one row, however many buckets the cache holds.
   const cache::TuningKey key = tuning_key(problem, gpu);
+  // A binary's key covers its source and the headers that it reaches, and no others.
+  const auto is_current = [&](const cache::Tuning& tuning) {
+    const cache::Hint hint{Match::stale, tuning};
+    const std::optional<Config> config = stored_config(hint);
+    const std::optional<Resolution> stored = config ? from_hint(hint, *config, wanted) : std::nullopt;
+    return stored && binary_of(stored->config) == tuning.binary;
+  };
   const auto usable = [&](const cache::Hint& hint, const Config& config) {
     std::optional<Resolution> stored = from_hint(hint, config, wanted);
     return stored && (hint.match == Match::exact || !unproven(stored->config, selection)) ? stored
                                                                                           : std::nullopt;
   };
-  if (std::optional<cache::Tuning> row = snapshot == nullptr ? cache_.find_tuning(key) : std::nullopt) {
-    const cache::Hint exact{Match::exact, std::move(*row)};
-    const std::optional<Config> config = stored_config(exact);
-    std::optional<Resolution> stored = config ? usable(exact, *config) : std::nullopt;
-    if (stored && accept(stored->config)) return finish(std::move(*stored));
+  // The usual case reads one row, however many buckets the cache holds.
+  if (snapshot == nullptr) {
+    for (const cache::Hint& hint : cache_.same_bucket(key).hints(key, is_current)) {
+      // A search under these pins comes before a stale one under none.
+      if (hint.match != Match::exact && !pins.empty()) break;
+      const std::optional<Config> config = stored_config(hint);
+      std::optional<Resolution> stored = config ? usable(hint, *config) : std::nullopt;
+      if (stored && accept(stored->config)) return finish(std::move(*stored));
+    }
   }
 
   const auto hints_for = [&](const cache::TuningKey& each) {
-    return snapshot != nullptr ? snapshot->related(each).hints(each) : cache_.hints(each);
+    return snapshot != nullptr ? snapshot->related(each).hints(each, is_current)
+                               : cache_.related(each).hints(each, is_current);
   };
   std::vector<cache::Hint> hints = hints_for(key);
   if (!pins.empty()) {
@@ -137,7 +155,13 @@ std::optional<Resolution> Engine::look_up(const Problem& problem, const Gpu& gpu
     }
   }
   for (const Config& candidate : selection.candidates) {
-    if (!unproven(candidate, selection) && accept(candidate)) return finish({candidate, Origin::heuristic});
+    if (unproven(candidate, selection) || !accept(candidate)) continue;
+    Resolution guess = finish({candidate, Origin::heuristic});
+    if (barred(first)) {
+      guess.warning = fmt::format("{} {} runs {}, as its default kernel gave a wrong answer on the {}",
+                                  problem.op(), problem.variant(), candidate.text(), gpu.model);
+    }
+    return guess;
   }
   for (const auto& [hint, config] : last_resorts) {
     std::optional<Resolution> stored = usable(*hint, config);
@@ -146,9 +170,28 @@ std::optional<Resolution> Engine::look_up(const Problem& problem, const Gpu& gpu
   return std::nullopt;
 }
 
+std::optional<Resolution> Engine::try_resolve(const Problem& problem, const Gpu& gpu, const Config& pins,
+                                              cache::Snapshot* snapshot) {
+  return look_up(problem, gpu, pins, snapshot, [](const Config&) { return true; });
+}
+
 Resolution Engine::resolve(const Problem& problem, const Gpu& gpu, const Config& pins,
                            cache::Snapshot* snapshot) {
-  return *look_up(problem, gpu, pins, snapshot, [](const Config&) { return true; });
+  if (std::optional<Resolution> best = try_resolve(problem, gpu, pins, snapshot)) return *std::move(best);
+  const std::string first =
+      kernels_.key(problem.source(gpu, problem.select(gpu, pins).candidates.front()), gpu);
+  std::string example;
+  for (const cache::Verdict& verdict : cache_.wrong_on(gpu.model)) {
+    if (verdict.binary != first) continue;
+    example = fmt::format(", such as \"{}\"{}{}: {}", verdict.config,
+                          verdict.bucket.empty() ? "" : " at sizes ", verdict.bucket, verdict.detail);
+  }
+  fail(ErrorKind::unavailable,
+       "every kernel for {} {}, sizes {}{}, gave a wrong answer on the {}{}; {} or, if the GPU was at fault, "
+       "check "
+       "them again at those sizes with `hotforge prewarm --retune`",
+       problem.op(), problem.variant(), problem.bucket().text(), pins.empty() ? "" : ", pins " + pins.text(),
+       gpu.model, example, pins.empty() ? "pin another family" : "change the pins");
 }
 
 std::optional<Resolution> Engine::resolve_cached(const Problem& problem, const Gpu& gpu, const Config& pins) {

@@ -19,8 +19,8 @@ constexpr milliseconds kLongestWait = std::chrono::minutes(5);
 class ProblemCandidates final : public tuner::Candidates {
  public:
   ProblemCandidates(Engine& engine, const Problem& problem, const driver::Context& context,
-                    const cache::TuningKey& key)
-      : engine_(engine), problem_(problem), context_(context), key_(key) {}
+                    const cache::TuningKey& key, bool retune)
+      : engine_(engine), problem_(problem), context_(context), key_(key), retune_(retune) {}
 
   std::vector<tuner::Built> build(std::span<const Config> configs) override {
     std::vector<jit::Source> sources;
@@ -52,10 +52,46 @@ class ProblemCandidates final : public tuner::Candidates {
     return problem_.exercise(setup);
   }
 
-  std::vector<cache::Trial> recorded() override { return engine_.cache().trials(key_); }
-  void record(const cache::Trial& trial) override { engine_.cache().store_trial(key_, trial); }
+  std::vector<cache::Trial> recorded() override {
+    return retune_ ? engine_.cache().own_trials(key_) : engine_.cache().trials(key_);
+  }
+
+  // The verdict goes first: a search that is killed between the two then tries the candidate again.
+  void record(const cache::Trial& trial) override {
+    if (trial.status == cache::Trial::Status::wrong) {
+      engine_.record({.model = key_.gpu.model,
+                      .binary = trial.binary,
+                      .bucket = key_.bucket,
+                      .config = trial.config,
+                      .detail = trial.detail});
+    } else if (retune_ && trial.status == cache::Trial::Status::timed && trial.detail.empty()) {
+      overrule(trial);
+    }
+    engine_.cache().store_trial(key_, trial);
+  }
+
+  std::string objection(const std::string& binary) override {
+    for (const cache::Verdict& verdict : engine_.cache().wrong_on(key_.gpu.model)) {
+      if (verdict.binary != binary) continue;
+      return fmt::format("its kernel gave a wrong answer with {}{}{}", verdict.config,
+                         verdict.bucket.empty() ? "" : " at sizes ", verdict.bucket);
+    }
+    return {};
+  }
 
  private:
+  // A pass at other sizes, or with another config, says nothing of the check that failed.
+  void overrule(const cache::Trial& passed) {
+    for (cache::Verdict& verdict : engine_.cache().wrong_on(key_.gpu.model)) {
+      if (verdict.binary != passed.binary || verdict.config != passed.config) continue;
+      if (!verdict.bucket.empty() && verdict.bucket != key_.bucket) continue;
+      verdict.wrong = false;
+      verdict.detail.clear();
+      engine_.cache().store_verdict(verdict);
+    }
+    engine_.review_plans(key_.gpu.model);
+  }
+
   static tuner::Built judge(const Fetched& fetched) {
     if (fetched.binary) return {fetched.binary->key, jit::read_report(fetched.binary->log).flaw()};
     try {
@@ -70,6 +106,7 @@ class ProblemCandidates final : public tuner::Candidates {
   const Problem& problem_;
   const driver::Context& context_;
   const cache::TuningKey& key_;
+  bool retune_;
   /// Keeps the binaries in memory for load().
   std::vector<Fetched> fetched_;
 };
@@ -100,27 +137,33 @@ tuner::SearchResult Engine::tune(const Problem& problem, const driver::Context& 
       std::chrono::duration_cast<milliseconds>(options.deadline - std::chrono::steady_clock::now());
   const cache::KeyLock lock = cache_.lock(key.text(), std::clamp(left, milliseconds(0), kLongestWait));
 
-  if (const std::optional<cache::Tuning> known = cache_.find_tuning(key)) {
-    if (resolve(problem, gpu, pins).origin <= Origin::tuned) {
-      tuner::SearchResult result{.status = Status::known, .trials = cache_.trials(key)};
-      set_winner(result, *known);
-      return result;
-    }
-    cache_.forget(key);
+  const std::optional<cache::Tuning> stored = cache_.find_tuning(key);
+  const std::optional<Resolution> best = options.retune ? std::nullopt : try_resolve(problem, gpu, pins);
+  if (best && best->origin <= Origin::tuned && (best->tuning || stored)) {
+    const cache::Tuning& known = best->tuning ? *best->tuning : *stored;
+    tuner::SearchResult result{.status = Status::known, .trials = cache_.trials(known.key)};
+    set_winner(result, known);
+    return result;
   }
   // That search's running trial would look like a crashed one.
   if (lock.timed_out())
     return {.status = Status::out_of_time, .detail = "another process is still tuning it"};
 
   const driver::ContextScope entered(context);
-  ProblemCandidates candidates(*this, problem, context, key);
+  ProblemCandidates candidates(*this, problem, context, key, options.retune);
   tuner::SearchResult result = tuner::search(configs, candidates, options);
   if (!result.has_winner()) return result;
 
   ++tunings_;
   const cache::Trial& winner = result.winner;
-  set_winner(result, cache_.store_tuning({key, winner.config, winner.time_us, result.default_us,
-                                          winner.binary, case_json(problem)}));
+  const cache::Tuning found{key,           winner.config,     winner.time_us, result.default_us,
+                            winner.binary, case_json(problem)};
+  // What was stored is to be retuned, or no longer applies. It has stayed until there is better.
+  if (stored) {
+    cache_.replace_tuning(found);
+  } else {
+    set_winner(result, cache_.store_tuning(found));
+  }
   table_.drop_guesses();
   log::write(log::Level::info, fmt::format("tuned {}: {} takes {:.1f} us, and the default {:.1f} us",
                                            key.text(), winner.config, winner.time_us, result.default_us));

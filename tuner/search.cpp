@@ -31,6 +31,8 @@ struct Entry {
   Trial trial;
   /// Whether `trial` holds a verdict.
   bool settled = false;
+  /// Whether an earlier search ended while it ran.
+  bool cut_short = false;
   std::unique_ptr<Launcher> launcher;
   std::optional<Replay> replay;
 
@@ -51,6 +53,9 @@ class Search {
       build();
       load();
       if (!try_each()) return without_winner(Status::out_of_time, "the time ran out");
+      for (Entry& entry : entries_) {
+        if (entry.passed()) heed_objection(entry);
+      }
       if (std::none_of(entries_.begin(), entries_.end(), std::mem_fn(&Entry::passed))) {
         const Trial& first = entries_.front().trial;
         return without_winner(Status::no_winner, fmt::format("no candidate passed; the default, {}: {}",
@@ -66,7 +71,7 @@ class Search {
 
  private:
   /// Takes over the verdicts of an earlier search. A rejection is not one: it is quick to repeat, and its
-  /// cause may have passed.
+  /// cause may have passed. Nor is one trial that never ended, since a signal may have ended its process.
   void resume() {
     const std::vector<Trial> recorded = candidates_.recorded();
     for (std::size_t i = 0; i < entries_.size(); ++i) {
@@ -78,9 +83,10 @@ class Search {
       });
       if (earlier == recorded.end() || earlier->status == Trial::Status::rejected) continue;
       entry.trial = *earlier;
-      entry.settled = true;
-      if (earlier->status == Trial::Status::started) {
-        settle(entry, Trial::Status::failed, "an earlier search crashed, hung or was stopped while it ran");
+      entry.cut_short = earlier->status == Trial::Status::started;
+      entry.settled = !entry.cut_short;
+      if (entry.cut_short && earlier->detail == kSecondTry) {
+        settle(entry, Trial::Status::failed, "two searches crashed, hung or were killed while it ran");
       }
     }
   }
@@ -121,6 +127,7 @@ class Search {
   bool try_each() {
     std::size_t done = 0;
     for (Entry& entry : entries_) {
+      if (!entry.settled && !options_.retune) heed_objection(entry);
       if (!entry.settled) {
         if (late()) return false;
         report(Stage::trying, done, entries_.size(), &entry.trial);
@@ -133,8 +140,15 @@ class Search {
     return true;
   }
 
+  /// Configs may share a binary, with each other and with other buckets.
+  void heed_objection(Entry& entry) {
+    if (std::string why = candidates_.objection(entry.trial.binary); !why.empty())
+      settle(entry, Trial::Status::rejected, std::move(why));
+  }
+
   void try_one(Entry& entry) {
     entry.trial.status = Trial::Status::started;
+    entry.trial.detail = entry.cut_short ? kSecondTry : "";
     candidates_.record(entry.trial);
     log::write(log::Level::debug, "trying " + entry.trial.config);
     const Verdict verdict = workspace_->check(*exercise_, *entry.launcher);

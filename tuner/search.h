@@ -19,6 +19,9 @@ using cache::Trial;
 /// Enough inputs to rotate past any L2 cache.
 inline constexpr std::size_t kRotateBytes = std::size_t{256} << 20;
 
+/// The `detail` of a started trial whose first try never ended.
+inline constexpr std::string_view kSecondTry = "second try";
+
 struct Built {
   /// The binary's key; empty if it did not compile.
   std::string binary;
@@ -37,6 +40,8 @@ class Candidates {
   /// What record() was given, in this process or an earlier one: the last trial of each config.
   virtual std::vector<Trial> recorded() = 0;
   virtual void record(const Trial& trial) = 0;
+  /// Empty, unless a trial in this search or any other has found the binary wrong; then, in words, which.
+  virtual std::string objection(const std::string& binary) = 0;
 };
 
 struct Progress {
@@ -62,6 +67,8 @@ struct SearchOptions {
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
   /// For the finalists. A pause of zero also leaves out the rests between bursts.
   TimerOptions timer{.samples = 3};
+  /// Checks candidates in spite of an objection. One that still has it afterwards cannot win.
+  bool retune = false;
 };
 
 struct SearchResult {

@@ -17,7 +17,7 @@ struct CacheCounts {
 };
 
 struct CacheListing {
-  /// A row is stale if other kernel templates than this library's made it.
+  /// A kernel is stale if a header that it includes has changed since, and a tuning if its kernel is.
   struct Tuning {
     std::string op;
     /// What is compiled in, and the bucket of sizes.
@@ -60,27 +60,32 @@ struct CacheVerdict {
 HOTFORGE_API CacheVerdict verify_cache(const std::string& file);
 
 struct PruneOptions {
-  /// Whether stale rows go.
+  /// Whether what no call of this library would use goes: stale kernels that no tuning names, and the tunings
+  /// that a newer one has superseded. Other stale tunings still apply, and stay.
   bool stale = true;
-  /// If set, rows go until the file is no larger: losing candidates' kernels first, tunings last.
+  /// If set, rows go until the file is no larger: losing candidates' kernels first, tunings last. A size that
+  /// even an empty cache exceeds is refused.
   std::optional<std::int64_t> max_bytes;
 };
 
-/// Also drops damaged kernels and compacts the file. Returns what was removed.
+/// Also compacts the file and, if it is damaged, sets a copy aside and keeps what is sound. Returns what was
+/// removed.
 HOTFORGE_API CacheCounts prune_cache(const std::string& file, const PruneOptions& options = {});
 
 /// Adds what `into` lacks, making it if need be; its own tunings stay. Nothing is written unless every source
-/// is sound. Returns what was added.
+/// is a cache. Damaged rows are left out, with a warning. Returns what was added.
 HOTFORGE_API CacheCounts merge_caches(const std::string& into, const std::vector<std::string>& sources);
 
 struct ExportOptions {
   /// If set, only what this workload runs on the deployment's GPU, all of which must be in the caches.
   std::optional<Workload> workload;
   bool ptx = true;
+  /// Replaces a cache at `out` even if it has tunings, or records of wrong kernels, that the new file lacks.
+  bool force = false;
 };
 
 /// Writes the deployment's writable and shipped caches as one compact file, which appears whole or not at
-/// all. Returns what it holds.
+/// all. `out` may be none of them, and keeps its mode and any link to it. Returns what it holds.
 HOTFORGE_API CacheCounts export_cache(const std::string& out, const ExportOptions& options = {},
                                       const Deployment& deployment = {});
 

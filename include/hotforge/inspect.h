@@ -83,6 +83,8 @@ struct Measurement {
 };
 
 /// Checks and times each case as a call in the runtime's mode would run it. `each` hears of each as it ends.
+/// Unless the mode is frozen, a kernel that gives a wrong answer is recorded, and never runs on this GPU
+/// model again.
 HOTFORGE_API std::vector<Measurement> bench(const Workload& workload, const Deployment& deployment = {},
                                             const std::function<void(const Measurement&)>& each = {});
 

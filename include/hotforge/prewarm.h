@@ -80,6 +80,9 @@ struct PrewarmOptions {
   std::string program;
   /// Called on the calling thread, several times a second. It may throw to stop; nothing finished is lost.
   std::function<void(const PrewarmProgress&)> progress;
+  /// Searches every case afresh, and checks again the kernels that were found wrong at its sizes. A stored
+  /// tuning stays until its search has a winner. Needs `tune` and the GPU.
+  bool retune = false;
 };
 
 struct PrewarmReport {
@@ -119,7 +122,8 @@ struct Coverage {
   std::vector<Miss> misses;
 };
 
-/// Looks up every bucket of the workload in the cache files. Compiles and writes nothing.
+/// Looks up every bucket of the workload in the cache files. Compiles and stores nothing. Throws
+/// ErrorKind::unavailable if every kernel of some bucket has been found wrong on that GPU model.
 HOTFORGE_API Coverage coverage(const Workload& workload, const Deployment& deployment = {});
 
 namespace detail {

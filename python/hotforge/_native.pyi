@@ -125,6 +125,7 @@ def prewarm(
     workload: _Workload,
     *,
     tune: bool = True,
+    retune: bool = False,
     budget: float | None = None,
     shard: tuple[int, int] | None = None,
     candidate_seconds: float = 30,
@@ -146,7 +147,12 @@ def prune_cache(
 ) -> _reports.CacheCounts: ...
 def merge_caches(into: _Path, sources: list[Any] | tuple[_Path, ...]) -> _reports.CacheCounts: ...
 def export_cache(
-    out: _Path, *, workload: _Workload | None = None, ptx: bool = True, **options: Unpack[_Deployment]
+    out: _Path,
+    *,
+    workload: _Workload | None = None,
+    ptx: bool = True,
+    force: bool = False,
+    **options: Unpack[_Deployment],
 ) -> _reports.CacheCounts: ...
 def q_tma(
     q: _Tensor,

@@ -165,7 +165,7 @@ class CachedKernel:
 
 @dataclass(frozen=True)
 class CacheListing:
-    """A row is stale if other kernel templates than this library's made it."""
+    """A kernel is stale if a header that it includes has changed since, and a tuning if its kernel is."""
 
     bytes: int
     tunings: list[CachedTuning]

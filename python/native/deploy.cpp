@@ -116,6 +116,7 @@ nb::object run_prewarm(nb::handle workload, const nb::kwargs& given) {
   Keywords keywords("prewarm", given);
   PrewarmOptions options;
   keywords.read("tune", options.tune, "True or False");
+  keywords.read("retune", options.retune, "True or False");
   keywords.read("budget", options.budget_seconds, "a number of seconds");
   keywords.read("candidate_seconds", options.candidate_seconds, "a number of seconds");
   if (const nb::object shard = keywords.take("shard")) {
@@ -156,6 +157,7 @@ nb::object run_export(nb::handle out, const nb::kwargs& given) {
   ExportOptions options;
   if (const nb::object workload = keywords.take("workload")) options.workload = read_workload(workload);
   keywords.read("ptx", options.ptx, "True or False");
+  keywords.read("force", options.force, "True or False");
   return unlocked(export_cache, read_path("out", out), options, read_deployment(keywords));
 }
 
@@ -197,7 +199,7 @@ void bind_cache_files(nb::module_& module) {
         return unlocked(prune_cache, cache_or_default("file", file), PruneOptions{stale, max_bytes});
       },
       "file"_a = nb::none(), nb::kw_only(), "stale"_a = true, "max_bytes"_a = nb::none(),
-      "Drops stale and damaged rows, and more to reach max_bytes. Returns what was removed.");
+      "Drops what no call uses and what is damaged, and more to reach max_bytes. Returns what was removed.");
   module.def(
       "merge_caches",
       [](nb::handle into, nb::handle sources) {
@@ -206,7 +208,7 @@ void bind_cache_files(nb::module_& module) {
       "into"_a, "sources"_a, "Adds what `into` lacks from the sources. Returns what was added.");
   module.def("export_cache", run_export, "out"_a, "options"_a,
              "Writes a runtime's caches as one compact file.\n\n"
-             "Keywords: workload, ptx; target, device, config, runtime.");
+             "Keywords: workload, ptx, force; target, device, config, runtime.");
 }
 
 }  // namespace
@@ -214,9 +216,10 @@ void bind_cache_files(nb::module_& module) {
 void bind_deploy(nb::module_& module) {
   bind_workload(module);
   bind_cache_files(module);
-  module.def("prewarm", run_prewarm, "workload"_a, "options"_a,
-             "Compiles a workload's kernels into the cache, and tunes them if the GPU is present.\n\n"
-             "Keywords: tune, budget, shard, candidate_seconds, progress; target, device, config, runtime.");
+  module.def(
+      "prewarm", run_prewarm, "workload"_a, "options"_a,
+      "Compiles a workload's kernels into the cache, and tunes them if the GPU is present.\n\n"
+      "Keywords: tune, retune, budget, shard, candidate_seconds, progress; target, device, config, runtime.");
   module.def(
       "coverage",
       [](nb::handle workload, const nb::kwargs& keywords) {

@@ -1,5 +1,7 @@
 #include "hotforge/cache_files.h"
 
+#include <set>
+
 #include "base/text.h"
 #include "cache/maintenance.h"
 #include "runtime/deploy/site.h"
@@ -11,12 +13,13 @@ CacheCounts public_counts(const cache::Counts& counts) {
   return {counts.binaries, counts.tunings, counts.trials};
 }
 
-const std::string& current_digest() { return Runtime::global().engine().kernels().compiler().digest(); }
+detail::KernelStore& own_kernels() { return Runtime::global().engine().kernels(); }
 
 void keep_only(const Workload& workload, const Deployment& deployment, cache::ExportOptions& options) {
   deploy::Site site(deployment);
   const std::vector<deploy::Reached> buckets = deploy::buckets_of(workload);
   const deploy::Needs needs = needs_of(site, buckets, deploy::Choice::best);
+  require_right_kernels(site, needs);
   if (const std::vector<Miss> misses = misses_of(site, needs); !misses.empty()) {
     fail(ErrorKind::cache,
          "the caches lack {} of the workload's {} kernels for the {}, such as that of case {}; pre-warm "
@@ -33,13 +36,16 @@ void keep_only(const Workload& workload, const Deployment& deployment, cache::Ex
 CacheListing list_cache(const std::string& file) {
   const cache::Listing rows = cache::list(checked_path("file", file));
   CacheListing listing{.bytes = rows.file_bytes, .trials = rows.trials};
-  for (const cache::Tuning& row : rows.tunings) {
-    listing.tunings.push_back({row.key.op, row.key.variant, row.key.bucket, row.key.gpu.model, row.config,
-                               row.time_us, row.default_us, row.key.digest != current_digest()});
-  }
+  std::set<std::string> current;
   for (const cache::BinaryEntry& row : rows.binaries) {
-    listing.kernels.push_back({row.key, row.name, row.target, row.compiler, row.bytes, row.has_ptx,
-                               row.digest != current_digest()});
+    const bool stale = !own_kernels().is_current(row);
+    if (!stale) current.insert(row.key);
+    listing.kernels.push_back({row.key, row.name, row.target, row.compiler, row.bytes, row.has_ptx, stale});
+  }
+  for (const cache::Tuning& row : rows.tunings) {
+    const bool stale = row.key.digest != own_kernels().compiler().digest() && !current.contains(row.binary);
+    listing.tunings.push_back({row.key.op, row.key.variant, row.key.bucket, row.key.gpu.model, row.config,
+                               row.time_us, row.default_us, stale});
   }
   return listing;
 }
@@ -50,9 +56,12 @@ CacheVerdict verify_cache(const std::string& file) {
 }
 
 CacheCounts prune_cache(const std::string& file, const PruneOptions& options) {
-  checked_path("file", file);
-  return public_counts(cache::prune(
-      file, {options.stale ? std::optional(current_digest()) : std::nullopt, options.max_bytes}));
+  cache::PruneOptions chosen{.max_bytes = options.max_bytes};
+  if (options.stale) {
+    chosen.stale = {own_kernels().compiler().digest(),
+                    [](const cache::BinaryEntry& entry) { return own_kernels().is_current(entry); }};
+  }
+  return public_counts(cache::prune(checked_path("file", file), chosen));
 }
 
 CacheCounts merge_caches(const std::string& into, const std::vector<std::string>& sources) {
@@ -62,10 +71,11 @@ CacheCounts merge_caches(const std::string& into, const std::vector<std::string>
 
 CacheCounts export_cache(const std::string& out, const ExportOptions& options, const Deployment& deployment) {
   checked_path("the file to write", out);
-  cache::ExportOptions chosen{.ptx = options.ptx};
+  detail::Engine& engine = deploy::runtime_of(deployment).engine();
+  cache::ExportOptions chosen{
+      .ptx = options.ptx, .force = options.force, .digest = engine.kernels().compiler().digest()};
   if (options.workload) keep_only(*options.workload, deployment, chosen);
-  return public_counts(
-      cache::export_file(deploy::runtime_of(deployment).engine().cache().files(), out, chosen));
+  return public_counts(cache::export_file(engine.cache().files(), out, chosen));
 }
 
 }  // namespace hotforge

@@ -16,7 +16,9 @@ detail::Resolution resolve_in_mode(detail::Engine& engine, const Problem& proble
   if (engine.options().mode == Mode::frozen) {
     if (auto cached = engine.resolve_cached(problem, site.gpu, site.pins)) return *cached;
   }
-  return engine.resolve(problem, site.gpu, site.pins);
+  if (auto best = engine.try_resolve(problem, site.gpu, site.pins)) return *best;
+  // No call runs it, but its source and trials are what tell why.
+  return {problem.select(site.gpu, site.pins).candidates.front()};
 }
 
 std::vector<KernelResources> resources_of(const cache::Binary& binary) {
@@ -55,6 +57,12 @@ void compile_together(detail::Engine& engine, const std::vector<Case>& cases, co
 Measurement measure(const Case& item, detail::Engine& engine, Site& site) {
   const driver::Context& context = driver::Context::for_device(*site.device);
   if (engine.options().mode == Mode::tune) engine.tune(*item.problem, context, site.pins);
+  try {
+    engine.resolve(*item.problem, context.gpu, site.pins);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::unavailable) throw;
+    return {.id = item.id, .detail = error.what()};
+  }
   const detail::PlanState& plan = engine.plan(item.problem, context, site.pins);
   const Work work = item.problem->work();
   Measurement result{.id = item.id,
@@ -71,6 +79,13 @@ Measurement measure(const Case& item, detail::Engine& engine, Site& site) {
     const Verdict verdict = workspace.check(*exercise, *plan.launcher);
     result.error = verdict.error;
     result.detail = verdict.detail;
+    if (!verdict.ok && engine.options().mode != Mode::frozen) {
+      engine.record({.model = context.gpu.model,
+                     .binary = plan.binary->key,
+                     .bucket = item.problem->bucket().text(),
+                     .config = result.config,
+                     .detail = verdict.detail});
+    }
     if (!verdict.ok) return result;
     const auto launch = [&](int copy) { exercise->launch(*plan.launcher, copy, workspace.data()); };
     const tuner::Timing timing = tuner::time_carefully(stream.get(), {exercise->copies(), launch});

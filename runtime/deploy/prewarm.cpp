@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <future>
 #include <set>
 
@@ -22,6 +23,7 @@ constexpr double kMaxSeconds = 1e8;
 
 void check(const PrewarmOptions& options) {
   checked_path("program", options.program);
+  if (options.retune && !options.tune) refuse("retune is set, but tuning is off; drop one of the two");
   const auto [index, count] = options.shard;
   if (index < 0 || index >= count)
     refuse("the shard is {}/{}; use an index from 0 to one less than the count", index, count);
@@ -66,7 +68,10 @@ class Background {
 class Prewarm {
  public:
   Prewarm(const Workload& workload, const Deployment& deployment, const PrewarmOptions& options)
-      : options_(options), site_(deployment), buckets_(buckets_of(workload)) {
+      : options_(options),
+        caller_(runtime_of(deployment).engine()),
+        site_(deployment),
+        buckets_(buckets_of(workload)) {
     if (options.tune && !site_.device) site_.offer(ask_for_local_gpu(deployment.device, options));
     if (options.budget_seconds > 0) {
       deadline_ = stage_start_ + std::chrono::duration_cast<Clock::duration>(Seconds(options.budget_seconds));
@@ -77,17 +82,25 @@ class Prewarm {
   // that covers the workload.
   PrewarmReport run() {
     if (file().empty()) refuse("there is no writable cache to fill; set HOTFORGE_CACHE or pass --cache");
+    if (options_.retune && !site_.device)
+      fail(ErrorKind::unavailable, "retuning needs the {}, which is not here; run on one", site_.gpu.model);
     const bool sharded = options_.shard.count > 1;
     const Clock::time_point start = Clock::now();
-    std::vector<Need> needs = own_part(plan(sharded ? Choice::defaults : Choice::best));
+    Needs needs = plan(sharded ? Choice::defaults : Choice::best);
     const Clock::duration planning = Clock::now() - start;
-    compile(std::move(needs), deadline_);
+    compile(own_part(std::move(needs.kernels)), deadline_);
     // The budget also pays for the last step, whose look-ups have more rows to read.
     deadline_ -= 2 * planning;
     if (options_.tune && site_.device) tune();
-    // A winner serves other buckets too, where it may be another binary. Few are, so the budget does not
-    // apply.
-    if (sharded || report_.tuned > 0) compile(plan(Choice::measured), Clock::time_point::max());
+    // A winner serves other buckets too, where it may be another binary, and a verdict moves them to their
+    // next config. Few kernels are new, so the budget does not apply.
+    if (sharded || searched_) {
+      needs = plan(Choice::measured);
+      compile(std::move(needs.kernels), Clock::time_point::max());
+    }
+    // A search that failed is in the report, and one that is left to others may yet find a right kernel.
+    const bool failed = std::ranges::count(report_.searches, Search::Status::failed, &Search::status) > 0;
+    if (!failed && !sharded && report_.complete) require_right_kernels(site_, needs);
 
     report_.gpu = site_.gpu.model;
     report_.buckets = static_cast<int>(buckets_.size());
@@ -106,30 +119,20 @@ class Prewarm {
     return part;
   }
 
-  std::vector<Need> plan(Choice choice) {
+  Needs plan(Choice choice) {
     Needs needs;
     Background work(
         [&](Background& self) { needs = needs_of(site_, buckets_, choice, [&] { self.step(); }); });
     wait_for(work, Stage::planning, buckets_.size());
-    return std::move(needs.kernels);
-  }
-
-  // A kernel whose own headers an upgrade left alone is still in use, and `prune` must not take it for stale.
-  void drop_cached(std::vector<Need>& needs) {
-    const std::string& digest = site_.engine.kernels().compiler().digest();
-    std::vector<std::string> inherited;
-    std::erase_if(needs, [&](const Need& need) {
-      const detail::BinaryPtr found = site_.engine.kernels().find(need.source, site_.gpu);
-      if (found && found->digest != digest) inherited.push_back(need.key);
-      return found != nullptr;
-    });
-    if (!inherited.empty()) site_.engine.cache().restamp(inherited, digest);
+    return needs;
   }
 
   void compile(std::vector<Need> needs, Clock::time_point deadline) {
     std::erase_if(needs, [&](const Need& need) { return !seen_.insert(need.key).second; });
     const std::size_t wanted = needs.size();
-    drop_cached(needs);
+    std::erase_if(needs, [&](const Need& need) {
+      return site_.engine.kernels().find(need.source, site_.gpu) != nullptr;
+    });
     report_.cached += static_cast<int>(wanted - needs.size());
     if (needs.empty()) return;
 
@@ -145,7 +148,9 @@ class Prewarm {
     wait_for(work, Stage::compiling, needs.size());
 
     std::set<std::string> stored;
-    for (const cache::BinaryEntry& entry : cache::list(file()).binaries) stored.insert(entry.key);
+    for (const cache::BinaryEntry& entry : cache::list(file()).binaries) {
+      if (cache::can_load(site_.gpu.cuda, entry.compiler)) stored.insert(entry.key);
+    }
     for (const Need& need : needs) {
       if (need.key.empty()) {
         report_.complete = false;
@@ -163,12 +168,14 @@ class Prewarm {
     std::vector<const workload::Case*> open;
     std::vector<std::size_t> places;
     for (const workload::Case* item : own_part(cases)) {
-      const detail::Resolution known = site_.engine.resolve(*item->problem, site_.gpu, site_.pins);
-      if (known.origin == Origin::pinned) continue;
-      if (known.origin == Origin::tuned) {
-        report_.searches.push_back({item->id, Search::Status::known, known.config.text(),
-                                    known.tuning->time_us, known.tuning->default_us, "",
-                                    public_trials(site_.engine.cache().trials(known.tuning->key))});
+      const std::optional<detail::Resolution> best =
+          site_.engine.try_resolve(*item->problem, site_.gpu, site_.pins);
+      if (best && best->origin == Origin::pinned) continue;
+      if (best && best->origin == Origin::tuned && !options_.retune) {
+        const cache::Tuning& known = *best->tuning;
+        report_.searches.push_back({item->id, Search::Status::known, best->config.text(), known.time_us,
+                                    known.default_us, "",
+                                    public_trials(site_.engine.cache().trials(known.key))});
       } else {
         open.push_back(item);
         places.push_back(report_.searches.size());
@@ -185,6 +192,7 @@ class Prewarm {
   // The cores compile later cases' candidates while the GPU times earlier ones'.
   void search(const std::vector<const workload::Case*>& cases, const std::vector<std::size_t>& places) {
     open_file();
+    searched_ = true;
     std::vector<jit::Source> sources;
     std::vector<int> ends;
     for (const workload::Case* item : cases) {
@@ -206,7 +214,10 @@ class Prewarm {
       Search& search = report_.searches[places[i]] =
           workload::for_case(*cases[i], [&] { return worker.tune(*cases[i], deadline_, tick); });
       const cache::TuningKey key = site_.engine.tuning_key(*cases[i]->problem, site_.gpu, site_.pins);
-      if (search.status == Search::Status::tuned && !site_.engine.cache().find_tuning(key)) refuse_loss();
+      const std::optional<cache::Tuning> stored = site_.engine.cache().find_tuning(key);
+      if (search.status == Search::Status::tuned && (!stored || stored->config != search.config))
+        refuse_loss();
+      caller_.review_plans(site_.gpu.model);
       report(Stage::tuning, i + 1, cases.size(), cases[i]->id, &search);
     }
     report_.compiled += worker.compiles();
@@ -266,10 +277,12 @@ class Prewarm {
   const PrewarmOptions& options_;
   Clock::time_point stage_start_ = Clock::now();
   Clock::time_point deadline_ = Clock::time_point::max();
+  detail::Engine& caller_;
   Site site_;
   std::vector<Reached> buckets_;
   /// The keys of the kernels that have been dealt with.
   std::set<std::string> seen_;
+  bool searched_ = false;
   PrewarmReport report_;
 };
 

@@ -15,19 +15,13 @@ RuntimeOptions compiling(RuntimeOptions options) {
   return options;
 }
 
-// Nothing if no call of this bucket can run, as when a pin suits only some sizes.
 std::optional<detail::Resolution> choose(Site& site, const Reached& bucket, Choice choice,
                                          cache::Snapshot& stored) {
   const Problem& problem = *bucket.problem;
-  try {
-    return workload::for_case(*bucket.item, [&] {
-      if (choice != Choice::defaults) return site.engine.resolve(problem, site.gpu, site.pins, &stored);
-      return detail::Resolution{problem.select(site.gpu, site.pins).candidates.front()};
-    });
-  } catch (const Error& error) {
-    if (bucket.is_own() || error.kind() != ErrorKind::invalid_argument) throw;
-    return std::nullopt;
-  }
+  return workload::for_case(*bucket.item, [&] {
+    if (choice != Choice::defaults) return site.engine.try_resolve(problem, site.gpu, site.pins, &stored);
+    return std::optional(detail::Resolution{problem.select(site.gpu, site.pins).candidates.front()});
+  });
 }
 
 }  // namespace
@@ -88,10 +82,24 @@ Needs needs_of(Site& site, const std::vector<Reached>& buckets, Choice choice,
   // By the hash of the source, which is much quicker to take than the key, as that covers the templates too.
   std::map<std::string, Need> kernels;
   std::map<std::string, cache::TuningKey> tunings;
+  Needs needs;
+  const bool all = choice != Choice::measured || !stored.wrong_on(site.gpu.model).empty();
   parallel_for(buckets.size(), [&](std::size_t i) {
-    std::optional<detail::Resolution> chosen = choose(site, buckets[i], choice, stored);
     if (step) step();
-    if (!chosen || (choice == Choice::measured && !chosen->tuning)) return;
+    std::optional<detail::Resolution> chosen;
+    try {
+      chosen = choose(site, buckets[i], choice, stored);
+    } catch (const Error& error) {
+      // No call of this bucket can run, as when a pin suits only some sizes.
+      if (buckets[i].is_own() || error.kind() != ErrorKind::invalid_argument) throw;
+      return;
+    }
+    if (!chosen) {
+      const std::lock_guard lock(mutex);
+      if (needs.unserved == nullptr || &buckets[i] < needs.unserved) needs.unserved = &buckets[i];
+      return;
+    }
+    if (!all && !chosen->tuning) return;
     Need need{&buckets[i], chosen->config, buckets[i].problem->source(site.gpu, chosen->config)};
     const std::string text = hash128(jit::listing(need.source));
     const std::lock_guard lock(mutex);
@@ -100,7 +108,6 @@ Needs needs_of(Site& site, const std::vector<Reached>& buckets, Choice choice,
       first = std::move(need);
   });
 
-  Needs needs;
   for (auto& [text, need] : kernels) {
     need.key = site.engine.kernels().key(need.source, site.gpu);
     needs.kernels.push_back(std::move(need));
@@ -109,6 +116,11 @@ Needs needs_of(Site& site, const std::vector<Reached>& buckets, Choice choice,
             [](const Need& a, const Need& b) { return a.bucket < b.bucket; });
   for (auto& [text, key] : tunings) needs.tunings.push_back(std::move(key));
   return needs;
+}
+
+void require_right_kernels(Site& site, const Needs& needs) {
+  if (const Reached* bucket = needs.unserved)
+    workload::for_case(*bucket->item, [&] { site.engine.resolve(*bucket->problem, site.gpu, site.pins); });
 }
 
 std::vector<Miss> misses_of(Site& site, const Needs& needs) {
@@ -142,5 +154,6 @@ hotforge::Coverage hotforge::coverage(const Workload& workload, const Deployment
   }
   const std::vector<deploy::Reached> buckets = deploy::buckets_of(workload);
   const deploy::Needs needs = needs_of(site, buckets, deploy::Choice::best);
+  require_right_kernels(site, needs);
   return {static_cast<int>(buckets.size()), static_cast<int>(needs.kernels.size()), misses_of(site, needs)};
 }

@@ -65,17 +65,22 @@ struct Needs {
   std::vector<Need> kernels;
   /// The stored rows that chose configs.
   std::vector<cache::TuningKey> tunings;
+  /// The first bucket for which every kernel has been found wrong, if there is one.
+  const Reached* unserved = nullptr;
 };
 
 enum class Choice {
   best,      ///< What a call would run.
   defaults,  ///< What it would run with empty caches, on which all machines agree.
-  measured,  ///< As `best`, but only where a tuning made the choice.
+  measured,  ///< As `best`, but only where a tuning or a verdict may have made the choice.
 };
 
 /// Works on all cores. `step` is called after each bucket, on any thread, and may throw to stop.
 Needs needs_of(Site& site, const std::vector<Reached>& buckets, Choice choice,
                const std::function<void()>& step = {});
+
+/// Throws the error that a call of `needs.unserved` would.
+void require_right_kernels(Site& site, const Needs& needs);
 
 std::vector<Miss> misses_of(Site& site, const Needs& needs);
 

@@ -133,7 +133,8 @@ void serve(Channel& parent, const Json& settings) {
     const tuner::SearchOptions search{
         .progress = [&](const tuner::Progress& progress) { reply(step_of(progress)); },
         // The steady clock is the same in every process.
-        .deadline = Clock::time_point(Clock::duration(request->at("deadline").get<Clock::rep>()))};
+        .deadline = Clock::time_point(Clock::duration(request->at("deadline").get<Clock::rep>())),
+        .retune = request->at("retune")};
     const tuner::SearchResult result =
         engine.tune(*workload::read_case(request->at("case"), 0).problem, context, pins, search);
     reply({{"status", status_of(result.status)},
@@ -172,6 +173,8 @@ struct Worker::Attempt {
   std::optional<Search> result;
   /// Without a result: what became of the process.
   std::string loss;
+  /// Whether it ended with no word, which may be no fault of the candidate's.
+  bool died = false;
 };
 
 Worker::Worker(Site& site, const PrewarmOptions& options) : site_(site), options_(options) {}
@@ -182,7 +185,10 @@ Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
                     const std::function<void(const std::string&)>& tick) {
   const cache::TuningKey key = site_.engine.tuning_key(*item.problem, site_.gpu, site_.pins);
   const Json request{{"case", workload::write_case(*item.problem, item.id)},
-                     {"deadline", deadline.time_since_epoch().count()}};
+                     {"deadline", deadline.time_since_epoch().count()},
+                     {"retune", options_.retune}};
+  // Here and not in the process, whose successors must resume its work.
+  if (options_.retune) site_.engine.cache().forget_trials(key);
   std::vector<std::string> blamed;
   for (int unexplained = 0;;) {
     if (!child_) {
@@ -194,16 +200,16 @@ Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
     try {
       follow(attempt, deadline, tick);
     } catch (...) {
-      // A rejected candidate is tried again by the next search; one left as started would be blamed.
+      // A rejected candidate is tried again by the next search; one left as started would have used up a try.
       stop(attempt, cache::Trial::Status::rejected, "the search was interrupted");
       throw;
     }
     if (!attempt.result) {
       stop(attempt, cache::Trial::Status::failed, attempt.loss);
       log::write(log::Level::info, fmt::format("case {}: lost a worker: {}", item.id, attempt.loss));
-      // The same candidate twice means that its verdict was not kept, and more tries would never end.
+      // The same candidate three times means that its verdict was not kept, and more tries would never end.
       const bool explained =
-          !attempt.candidate.empty() && std::count(blamed.begin(), blamed.end(), attempt.candidate) == 0;
+          !attempt.candidate.empty() && std::count(blamed.begin(), blamed.end(), attempt.candidate) < 2;
       blamed.push_back(attempt.candidate);
       if (explained || ++unexplained < kUnexplainedLosses) continue;
       attempt.result = {.status = Search::Status::failed, .detail = attempt.loss};
@@ -223,6 +229,7 @@ void Worker::follow(Attempt& attempt, Clock::time_point deadline,
     if (!line) {
       if (child_->channel().closed()) {
         attempt.loss = fmt::format("the tuning process died ({})", child_->end());
+        attempt.died = true;
       } else if (Clock::now() - heard > patience) {
         attempt.loss = fmt::format("it hung: no answer in {:g} s", patience.count());
       } else if (Clock::now() - kGrace > deadline) {
@@ -269,6 +276,8 @@ void Worker::stop(const Attempt& attempt, cache::Trial::Status verdict, const st
   child_.reset();
   for (cache::Trial& trial : site_.engine.cache().trials(attempt.key)) {
     if (trial.config != candidate || trial.status != cache::Trial::Status::started) continue;
+    // Left as started, it is tried once more.
+    if (attempt.died && trial.detail != tuner::kSecondTry) continue;
     trial.status = verdict;
     trial.detail = why;
     site_.engine.cache().store_trial(attempt.key, trial);

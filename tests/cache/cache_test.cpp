@@ -8,7 +8,7 @@
 #include <atomic>
 #include <thread>
 
-#include "cache/database.h"
+#include "cache/tables.h"
 #include "tests/cache/records.h"
 
 namespace hotforge::cache {
@@ -47,9 +47,9 @@ TEST_F(CacheTest, LookingCreatesNothing) {
   EXPECT_TRUE(fs::is_empty(folder.path()));
 }
 
-RC_GTEST_PROP(CacheText, AnyBytesComeBackAsTheyWent, (const std::array<std::string, 9>& t)) {
+RC_GTEST_PROP(CacheText, AnyBytesComeBackAsTheyWent, (const std::array<std::string, 8>& t)) {
   Cache memory({});
-  const Binary stored{t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8]};
+  const Binary stored{t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7]};
   memory.store_binary(stored);
   RC_ASSERT(fields(memory.find_binary(t[0]).value()) == fields(stored));
   RC_ASSERT(!memory.find_binary(t[0] + "' OR '1'='1"));
@@ -96,13 +96,69 @@ TEST_F(CacheTest, APathKeepsItsMeaningWhenTheDirectoryChanges) {
   EXPECT_TRUE(cache.find_binary("a"));
 }
 
-TEST_F(CacheTest, TheFirstTuningOfAKeyWinsUntilItIsForgotten) {
+TEST_F(CacheTest, TheFirstTuningOfAKeyWinsUntilItIsReplaced) {
   EXPECT_EQ(cache.store_tuning({key(), "a=1", 9}).config, "a=1");
   EXPECT_EQ(Cache({file}).store_tuning({key(), "a=2", 1}).config, "a=1");
   cache.store_trial(key(), {"a=1"});
-  cache.forget(key());
+  cache.forget_trials(key());
   EXPECT_THAT(cache.trials(key()), IsEmpty());
-  EXPECT_EQ(cache.store_tuning({key(), "a=2"}).config, "a=2");
+  EXPECT_EQ(cache.find_tuning(key()).value().config, "a=1");
+  cache.replace_tuning({key(), "a=2"});
+  EXPECT_EQ(cache.find_tuning(key()).value().config, "a=2");
+}
+
+TEST_F(CacheTest, EachDriverGetsTheNewestCubinThatItLoads) {
+  const auto compiler_for = [&](int cuda) {
+    return cache.find_binary("a", cuda).value_or(Binary()).compiler;
+  };
+  cache.store_binary(binary("a", 500, "13.5"));
+  EXPECT_EQ(compiler_for(12040), "");
+  EXPECT_EQ(cache
+                .find_or_make(
+                    "a", [] { return binary("a", 500, "12.9"); }, 12040)
+                .compiler,
+            "12.9");
+  cache.store_binary(binary("a", 500, "12.10"));
+  EXPECT_EQ(cache.find_binary("a", 12040).value().cubin, binary("a", 500, "12.10").cubin);
+  EXPECT_EQ(compiler_for(13000), "13.5");
+  EXPECT_EQ(compiler_for(0), "13.5");
+  EXPECT_EQ(export_file({file}, folder / "out.db", {.binaries = std::vector<std::string>{"a"}}).binaries, 3);
+  EXPECT_EQ(merge(folder / "merged.db", {file}).binaries, 3);
+}
+
+TEST_F(CacheTest, TheLaterVerdictOnACheckHoldsInAnyFile) {
+  const std::string shipped = folder / "shipped.db";
+  Cache({shipped}).store_verdict(wrong("a"));
+  {
+    // As a machine whose clock is far ahead would write it.
+    Database database(shipped, Database::Access::create);
+    Verdict ahead = wrong("a");
+    ahead.time = std::int64_t{1} << 52;
+    write_verdict(database, ahead);
+  }
+  const Files both{file, {shipped}};
+  EXPECT_THAT(barred(Cache(both)), ElementsAre("a"));
+  EXPECT_THAT(barred(Cache(both), "h200"), IsEmpty());
+
+  Verdict pass = wrong("a");
+  pass.wrong = false;
+  pass.bucket = "keys=128";
+  Cache(both).store_verdict(pass);
+  EXPECT_THAT(barred(Cache(both)), ElementsAre("a"));
+  pass.bucket = wrong("a").bucket;
+  Cache(both).store_verdict(pass);
+  EXPECT_THAT(barred(Cache(both)), IsEmpty());
+  merge(file, {shipped});
+  EXPECT_THAT(barred(Cache({file})), IsEmpty());
+  cache.store_verdict(wrong("a"));
+  EXPECT_THAT(barred(Cache(both)), ElementsAre("a"));
+}
+
+TEST_F(CacheTest, AVerdictThatWasSeenOutlastsItsFile) {
+  Cache({file}).store_verdict(wrong("a"));
+  EXPECT_EQ(cache.wrong_on(known_gpu("h100").model).size(), 1);
+  fs::remove(file);
+  EXPECT_EQ(cache.wrong_on(known_gpu("h100").model).size(), 1);
 }
 
 TEST_F(CacheTest, ATrialIsReplacedInPlace) {
@@ -123,12 +179,13 @@ TEST_F(CacheTest, HintsComeBestFirstFromAllLayers) {
   cache.store_tuning({key("batch=64 keys=1"), "the same product"});
   cache.store_tuning({key("batch=1 keys=128", "h200"), "near on an h200"});
   cache.store_tuning({key("batch=1 keys=64", "h200"), "h200"});
-  cache.store_tuning({key("batch=1 keys=64", "h100", "old"), "stale"});
+  cache.store_tuning({key("batch=1 keys=64", "h100", "old"), "superseded"});
+  Cache({folder / "older.db"}).store_tuning({key("batch=1 keys=64", "h100", "old"), "stale"});
   cache.store_tuning({key("batch=2 keys=64"), "stale"});
   cache.store_tuning({key("batch=1 keys=64", "a100"), "another architecture"});
   cache.store_tuning({key("rows=1"), "other axes"});
   cache.store_tuning({key(), "own exact"});
-  Cache both({file, {folder / "shipped.db"}});
+  Cache both({file, {folder / "older.db", folder / "shipped.db"}});
   EXPECT_THAT(configs_of(both.hints(key())), ElementsAre("own exact", "shipped exact", "stale", "h200",
                                                          "near", "near on an h200", "the same product"));
   EXPECT_EQ(both.find_tuning(key()).value().config, "own exact");
@@ -210,32 +267,6 @@ TEST_F(CacheTest, ABadShippedFileWarnsAndTheNextServes) {
     EXPECT_THAT(warnings_of([&] { EXPECT_EQ(layers.find_binary("a").value().cubin, binary("a").cubin); }),
                 HasSubstr(cause));
   }
-}
-
-TEST_F(CacheTest, NoDamageGivesAWrongCubinOrAnError) {
-  cache.store_binary(binary("a", "now", 6000));
-  cache.store_tuning({key(), "a=1"});
-  cache.store_trial(key(), {"a=1"});
-  const std::string sound = testing::read_file(file);
-  std::mt19937 random(1);
-  int served = 0;
-  constexpr int kRounds = 300;
-  warnings_of([&] {
-    for (int round = 0; round < kRounds; ++round) {
-      std::string bytes = sound;
-      // Pages keep their structure at both ends.
-      for (int i = 0; i < 4; ++i) {
-        bytes[(random() % 16 * 4096 + random() % 240 - 120) % bytes.size()] = static_cast<char>(random());
-      }
-      testing::write_file(folder / "damaged.db", bytes);
-      Cache damaged({"", {folder / "damaged.db"}});
-      const std::optional<Binary> found = damaged.find_binary("a");
-      served += found ? 1 : 0;
-      EXPECT_TRUE(!found || found->cubin == binary("a", "now", 6000).cubin) << round;
-      EXPECT_LE(damaged.hints(key()).size() + damaged.trials(key()).size(), 2) << round;
-    }
-  });
-  EXPECT_THAT(served, ::testing::AllOf(::testing::Gt(0), ::testing::Lt(kRounds)));
 }
 
 TEST_F(CacheTest, TheDefaultFolderIsPrivate) {

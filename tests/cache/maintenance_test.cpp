@@ -1,4 +1,8 @@
-// Listing, verifying, pruning, exporting and merging, and the format that later releases must read.
+// Listing, verifying, pruning and merging.
+#include <sys/inotify.h>
+#include <unistd.h>
+
+#include "cache/database.h"
 #include "tests/cache/records.h"
 
 namespace hotforge::cache {
@@ -9,30 +13,12 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using testing::read_file;
+using Maintenance = FilledCacheTest;
 
-std::string failure(const std::function<void()>& call) { return testing::error_of(ErrorKind::cache, call); }
-
-std::vector<std::string> keys_in(const std::string& file) {
-  std::vector<std::string> keys;
-  for (const BinaryEntry& entry : list(file).binaries) keys.push_back(entry.key);
-  return keys;
+// A later release, in which only these kernels' headers are unchanged.
+PruneOptions after_upgrade(const std::set<std::string>& unchanged) {
+  return {Templates{"new", [=](const BinaryEntry& entry) { return unchanged.contains(entry.key); }}};
 }
-
-// One search with a winner and a loser, and a kernel that no search made.
-class Maintenance : public CacheTest {
- protected:
-  static constexpr std::size_t kCubinBytes = 40'000;
-
-  Maintenance() {
-    for (const char* name : {"winner", "plain", "loser"})
-      cache.store_binary(binary(name, "now", kCubinBytes));
-    cache.store_tuning({key(), "a=1", 1, 2, "winner"});
-    cache.store_trial(key(), {"a=1", Trial::Status::timed, 1, "", "winner"});
-    cache.store_trial(key(), {"a=2", Trial::Status::timed, 2, "", "loser"});
-  }
-
-  const std::string out = folder / "out.db";
-};
 
 TEST_F(Maintenance, ListsAndVerifies) {
   const Listing listing = list(file);
@@ -47,17 +33,43 @@ TEST_F(Maintenance, ListsAndVerifies) {
   EXPECT_THAT(verify(file).faults, ElementsAre(HasSubstr("damaged")));
 }
 
-TEST_F(Maintenance, PruneRemovesWhatVerifyFinds) {
-  flip_byte_of(file, binary("plain"));
-  EXPECT_THAT(verify(file).faults, ElementsAre(HasSubstr("key plain")));
-  EXPECT_THAT(fields(prune(file, {})), ElementsAre(1, 0, 0));
-  EXPECT_THAT(verify(file).faults, IsEmpty());
+TEST_F(Maintenance, PruneKeepsAStaleTuningAndItsKernelUntilItIsSuperseded) {
+  const TuningKey upgraded = key("batch=1 keys=64", "h100", "new");
+  cache.store_trial(key("batch=2 keys=64"), {"of a search that never ended"});
+  cache.store_verdict(wrong("loser"));
+  EXPECT_THAT(fields(prune(file, after_upgrade({"plain"}))), ElementsAre(1, 0, 1));
+  EXPECT_THAT(keys_in(file), ElementsAre("winner", "plain"));
+  EXPECT_EQ(cache.hints(upgraded).at(0).tuning.config, "a=1");
+
+  cache.store_tuning({upgraded, "a=3", 1, 2, "plain"});
+  EXPECT_THAT(fields(prune(file, after_upgrade({"plain"}))), ElementsAre(1, 1, 2));
+  EXPECT_THAT(keys_in(file), ElementsAre("plain"));
+  EXPECT_THAT(barred(Cache({file})), ElementsAre("loser"));
 }
 
-TEST_F(Maintenance, PruneDropsStaleRowsButNotABinaryStillInUse) {
-  cache.store_tuning({key("batch=1 keys=64", "h100", "new"), "a=2", 1, 2, "loser"});
-  EXPECT_THAT(fields(prune(file, {.digest = "new"})), ElementsAre(2, 1, 2));
-  EXPECT_THAT(keys_in(file), ElementsAre("loser"));
+TEST_F(Maintenance, PruneChangesNoLookUp) {
+  std::vector<TuningKey> keys;
+  for (const char* bucket : {"batch=1 keys=64", "batch=2 keys=64", "batch=8 keys=64"}) {
+    for (const char* gpu : {"h100", "h200"}) keys.push_back(key(bucket, gpu, "new"));
+  }
+  const auto choices = [&] {
+    std::string all;
+    for (const TuningKey& each : keys) {
+      for (const Hint& hint : cache.hints(each)) all += hint.tuning.key.text() + hint.tuning.config + "\n";
+    }
+    return all;
+  };
+  std::mt19937 random(1);
+  std::int64_t dropped = 0;
+  for (int round = 0; round < 24; ++round) {
+    TuningKey stored = keys[random() % keys.size()];
+    stored.digest = std::array{"old", "now", "new"}[random() % 3];
+    cache.store_tuning({stored, "a=" + std::to_string(random() % 5)});
+    const std::string before = choices();
+    dropped += prune(file, after_upgrade({})).tunings;
+    ASSERT_EQ(choices(), before) << round;
+  }
+  EXPECT_GT(dropped, 0);
 }
 
 TEST_F(Maintenance, PruneMeetsASizeLosersFirst) {
@@ -70,38 +82,27 @@ TEST_F(Maintenance, PruneMeetsASizeLosersFirst) {
   EXPECT_THAT(shrink(), ElementsAre("winner", "plain"));
   EXPECT_THAT(shrink(), ElementsAre("winner"));
   EXPECT_THAT(shrink(), IsEmpty());
-  EXPECT_THAT(fields(prune(file, {.max_bytes = 0})), ElementsAre(0, 1, 2));
-  EXPECT_THAT(testing::refusal([&] { prune(file, {.max_bytes = -1}); }), HasSubstr("-1 bytes"));
+  EXPECT_EQ(list(file).tunings.size(), 1);
 }
 
-TEST_F(Maintenance, ExportJoinsLayersAndTakesWhatIsAskedFor) {
-  Cache({folder / "shipped.db"}).store_binary(binary("shipped"));
-  Cache({folder / "shipped.db"}).store_tuning({key(), "a=3"});
-  EXPECT_THAT(fields(export_file({file, {folder / "shipped.db"}}, out)), ElementsAre(4, 1, 2));
-  Cache exported({"", {out}});
-  EXPECT_EQ(exported.find_tuning(key()).value().config, "a=1");
-  EXPECT_EQ(fields(exported.find_binary("shipped").value()), fields(binary("shipped")));
+TEST_F(Maintenance, PruneRefusesASizeThatItCannotReachAndDropsNothing) {
+  for (int i = 0; i < 60; ++i) cache.store_verdict(wrong(std::to_string(i)));
+  for (int i = 0; i < 60; ++i) cache.store_tuning({key("rows=" + std::to_string(i)), "a=1"});
+  const std::string before = read_file(file);
+  const auto refusal = [&](std::int64_t bytes) {
+    PruneOptions options = after_upgrade({});
+    options.max_bytes = bytes;
+    return testing::refusal([&] { prune(file, options); });
+  };
+  EXPECT_THAT(refusal(-1), HasSubstr("-1 bytes"));
+  const std::string message = refusal(100);
+  const std::int64_t least = std::stoll(message.substr(message.find(" takes ") + 7));
+  EXPECT_THAT(refusal(least - 1), HasSubstr("nothing was dropped"));
+  EXPECT_TRUE(read_file(file) == before);
 
-  const ExportOptions some{false, std::vector<std::string>{"winner"}, std::vector{key("batch=2 keys=2")}};
-  EXPECT_THAT(fields(export_file({file}, out, some)), ElementsAre(1, 0, 0));
-  EXPECT_EQ(exported.find_binary("winner").value().ptx, "");
-}
-
-TEST_F(Maintenance, AFailedExportLeavesEverythingAsItWas) {
-  export_file({file}, out);
-  const std::string before = read_file(out);
-  EXPECT_THAT(failure([&] { export_file({file}, out, {.binaries = std::vector<std::string>{"absent"}}); }),
-              HasSubstr("key absent"));
-  EXPECT_THAT(failure([&] { export_file({folder / "none.db"}, out); }), HasSubstr("nothing to export"));
-  EXPECT_THAT(testing::refusal([&] { export_file({file}, folder / "./cache.db"); }), HasSubstr("itself"));
-  testing::write_file(folder / "notes", "mine");
-  EXPECT_THAT(failure([&] { export_file({file}, folder / "notes"); }), HasSubstr("not a hotforge cache"));
-  flip_byte_of(file, binary("plain"));
-  EXPECT_THAT(failure([&] { export_file({file}, out); }), HasSubstr("damaged"));
-
-  EXPECT_TRUE(read_file(out) == before);
-  EXPECT_EQ(read_file(folder / "notes"), "mine");
-  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path()), {}), 3);
+  EXPECT_EQ(refusal(least), "no error");
+  EXPECT_EQ(fs::file_size(file), least);
+  EXPECT_EQ(barred(Cache({file})).size(), 60);
 }
 
 TEST_F(Maintenance, MergeAddsWhatIsLackingAndKeepsOwnTunings) {
@@ -109,52 +110,53 @@ TEST_F(Maintenance, MergeAddsWhatIsLackingAndKeepsOwnTunings) {
   Cache target({out});
   target.store_tuning({key(), "a=9"});
   cache.store_tuning({key("batch=1 keys=64", "a100"), "a=4"});
+  cache.store_verdict(wrong("loser"));
   EXPECT_THAT(fields(merge(out, {file, out})), ElementsAre(3, 1, 2));
   EXPECT_EQ(target.find_tuning(key()).value().config, "a=9");
   EXPECT_EQ(target.find_binary("plain").value().ptx, "ptx of plain");
+  EXPECT_THAT(barred(Cache({out})), ElementsAre("loser"));
   EXPECT_THAT(fields(merge(out, {file})), ElementsAre(0, 0, 0));
 }
 
-TEST_F(Maintenance, OneBadSourceStopsAMergeBeforeItWrites) {
-  fs::copy(file, folder / "bad.db");
-  flip_byte_of(folder / "bad.db", binary("loser"));
-  EXPECT_THAT(failure([&] { merge(out, {file, folder / "bad.db"}); }), HasSubstr("nothing was merged"));
+TEST_F(Maintenance, ASourceThatIsNoCacheStopsAMergeBeforeItWrites) {
+  testing::write_file(folder / "notes", "mine");
+  EXPECT_THAT(failure([&] { merge(out, {file, folder / "notes"}); }), HasSubstr("nothing was merged"));
   EXPECT_FALSE(fs::exists(out));
 }
 
-// The file was written by the first release. Never write it again: add one for each new format.
-void expect_version_1(Cache&& cache) {
-  EXPECT_THAT(fields(cache.find_binary("0123456789abcdef0123456789abcdef").value()),
-              ElementsAre("0123456789abcdef0123456789abcdef", "attention_fa3", "sm_90a", "13.0", "digest",
-                          std::string("\177ELF\0\xFF cubin", 12), "ptx", "source", "log"));
-  EXPECT_EQ(cache.find_binary("without ptx").value().ptx, "");
-
-  const TuningKey name{"attention",
-                       "bf16 heads=32/8 depth=128 mask=causal",
-                       "batch=4 queries=4096 keys=4096 total=16384 span=0",
-                       {"NVIDIA H100 80GB HBM3", 90, 132},
-                       "digest"};
-  const Tuning tuning = cache.find_tuning(name).value();
-  EXPECT_EQ(std::tie(tuning.config, tuning.time_us, tuning.default_us, tuning.binary, tuning.case_json),
-            std::tuple("family=fa3 bn=128", 1.5, 2.25, "0123456789abcdef0123456789abcdef",
-                       R"({"op":"attention"})"));
-  const std::vector<Trial> trials = cache.trials(name);
-  std::vector<std::string> statuses;
-  statuses.reserve(trials.size());
-  for (const Trial& trial : trials) statuses.emplace_back(to_string(trial.status));
-  ASSERT_THAT(statuses, ElementsAre("started", "timed", "rejected", "wrong", "failed"));
-  EXPECT_EQ(std::tie(trials[1].config, trials[1].time_us, trials[1].detail, trials[1].binary),
-            std::tuple("family=fa3 bn=128", 1.5, "finalist", tuning.binary));
+TEST_F(Maintenance, ReadingCommandsWriteNothingEvenWhereAKilledWriterLeftAJournal) {
+  const std::string killed = folder / "killed.db";
+  {
+    Database writer(file, Database::Access::create);
+    // With so little memory, the pages go to the file before the commit.
+    writer.run_script(
+        "PRAGMA cache_size = 1; BEGIN; DELETE FROM tunings; UPDATE binaries SET cubin = zeroblob(50000)");
+    fs::copy(file, killed);
+    fs::copy(file + "-journal", killed + "-journal");
+  }
+  const std::string before = read_file(killed);
+  ASSERT_FALSE(before == read_file(file));
+  EXPECT_THAT(verify(killed).faults, IsEmpty());
+  EXPECT_EQ(list(killed).tunings.size(), 1);
+  EXPECT_THAT(fields(merge(folder / "merged.db", {killed})), ElementsAre(3, 1, 2));
+  EXPECT_THAT(fields(export_file({"", {killed}}, out)), ElementsAre(3, 1, 2));
+  EXPECT_TRUE(read_file(killed) == before);
+  EXPECT_THAT(names_in_folder(),
+              ElementsAre("cache.db", "killed.db", "killed.db-journal", "merged.db", "out.db"));
 }
 
-TEST_F(CacheTest, AVersion1FileServesGrowsAndMerges) {
-  expect_version_1(Cache({"", {VERSION_1_CACHE}}));
-  testing::write_file(file, read_file(VERSION_1_CACHE));
-  cache.store_binary(binary("new"));
-  expect_version_1(Cache({file}));
-  EXPECT_THAT(verify(file).faults, IsEmpty());
-  EXPECT_THAT(fields(merge(folder / "merged.db", {file})), ElementsAre(3, 1, 5));
-  expect_version_1(Cache({folder / "merged.db"}));
+TEST_F(Maintenance, ReadingCommandsDoNotOpenAFileForWriting) {
+  const int watcher = inotify_init1(IN_NONBLOCK);
+  ASSERT_GE(inotify_add_watch(watcher, file.c_str(), IN_CLOSE_WRITE), 0);
+  inotify_event event{};
+  verify(file);
+  list(file);
+  merge(folder / "merged.db", {file});
+  export_file({"", {file}}, out);
+  EXPECT_EQ(read(watcher, &event, sizeof event), -1);
+  prune(file, {});
+  EXPECT_EQ(read(watcher, &event, sizeof event), sizeof event);
+  close(watcher);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "cache/cache.h"
+#include "runtime/deploy/site.h"
 #include "tests/cli/program.h"
 
 namespace hotforge::testing {
@@ -54,6 +54,8 @@ TEST_F(Commands, FailuresHaveACodeAndACauseAndNoOutput) {
       {"prewarm w.json --case none", 2, "\"none\""},
       {"prewarm w.json --target h100 --config colour=red", 2, "case gemv1"},
       {"prewarm w.json --target h100 --cache ''", 2, "no writable cache"},
+      {"prewarm w.json --target h100 --retune --no-tune", 2, "tuning is off"},
+      {"prewarm w.json --target h100 --retune", 1, "retuning needs the NVIDIA H100"},
       {"inspect w.json --emit llvm", 2, "llvm"},
       {"cache prune --max-size big", 2, "--max-size is \"big\""},
       {"cache export out.db --case gemv", 2, "--for"},
@@ -261,24 +263,66 @@ TEST_F(Commands, ListVerifyAndPrune) {
       {{"attention", "a variant", "keys=8", known_gpu("h100"), "an older digest"}, "family=fa3", 10, 15});
   EXPECT_THAT(run("cache list").out, ::testing::ContainsRegex("keys=8 +10.00 +1.50x +stale +family=fa3"));
   EXPECT_EQ(json("cache prune --keep-stale")["tunings"], 0);
-  EXPECT_EQ(json("cache prune")["tunings"], 1);
+  EXPECT_EQ(json("cache prune")["tunings"], 0);
   EXPECT_EQ(json("cache verify")["files"][0]["kernels"], 1);
 
   write_file(folder_ / "cut.db", read_file(cache_).substr(0, fs::file_size(cache_) / 2));
   EXPECT_THAT(json("cache verify --shipped cut.db", {}, 1)["files"][1]["faults"].dump(), HasSubstr("cut.db"));
   EXPECT_EQ(json("cache prune --max-size 1GiB")["kernels"], 0);
-  EXPECT_EQ(json("cache prune --max-size 1kB")["kernels"], 1);
+  const Output unreachable = run("cache prune --max-size 100");
+  EXPECT_EQ(unreachable.status, 2);
+  EXPECT_THAT(unreachable.err, HasSubstr("nothing was dropped"));
+  EXPECT_EQ(json(fmt::format("cache prune --max-size {}", fs::file_size(cache_) - 1))["kernels"], 1);
 }
 
-TEST_F(Commands, PruneKeepsWhatAPrewarmFoundAfterAnUpgrade) {
-  write_workload();
+TEST_F(Commands, AnUpgradeMakesStaleOnlyTheKernelsThatItChangesAndPruneKeepsEveryTuning) {
+  write_file(folder_ / "w.json", R"({"version": 1, "cases": [
+      {"op": "fp4_gemv", "m": 16, "n": 256, "k": 1024},
+      {"op": "attention", "heads": 8, "depth": 64, "batch": [[1, 512, 512]]}]})");
   json("prewarm w.json --target h100");
+  const Runtime runtime({.cache = cache_});
+  detail::Engine& engine = runtime.engine();
+  const Gpu& gpu = known_gpu("h100");
+  const Workload workload = Workload::read(folder_ / "w.json");
+  for (const workload::Case& item : workload.data().cases) {
+    const Config config = engine.resolve(*item.problem, gpu).config;
+    engine.cache().store_tuning({engine.tuning_key(*item.problem, gpu), config.text(), 1, 2,
+                                 engine.kernels().key(item.problem->source(gpu, config), gpu)});
+  }
+  fs::copy(SOURCE_FOLDER "/templates", folder_ / "upgraded", fs::copy_options::recursive);
+  std::ofstream(folder_ / "upgraded/fp4_gemv/params.cuh", std::ios::app) << "// A comment.\n";
+  environment_["HOTFORGE_TEMPLATES"] = "upgraded";
+
+  const Json listed = json("cache list")["files"][0]["tunings"];
+  EXPECT_EQ(listed[0]["stale"], true);
+  EXPECT_EQ(listed[1]["stale"], false);
+  EXPECT_EQ(json("prewarm w.json --target h100")["compiled"], 1);
+  EXPECT_THAT(run("cache prune").out, HasSubstr("removed 0 kernels, 0 tunings"));
+  const Json chosen = json("inspect w.json --target h100")["cases"];
+  EXPECT_EQ(chosen[0]["origin"], "stale");
+  EXPECT_EQ(chosen[1]["origin"], "tuned");
+  EXPECT_EQ(json("cache prune", {{"HOTFORGE_TEMPLATES", ""}})["kernels"], 1);
+}
+
+TEST_F(Commands, APrewarmThatAShippedFileServesAfterAnUpgradeMakesNoCache) {
+  write_workload();
+  json("prewarm w.json --target h100 --cache shipped.db");
   fs::copy(SOURCE_FOLDER "/templates", folder_ / "upgraded", fs::copy_options::recursive);
   write_file(folder_ / "upgraded/added.cuh", "#pragma once\n");
-  const Environment upgraded{{"HOTFORGE_TEMPLATES", "upgraded"}};
-  EXPECT_EQ(json("prewarm w.json --target h100", upgraded)["compiled"], 0);
-  EXPECT_EQ(json("cache prune", upgraded)["kernels"], 0);
-  EXPECT_EQ(json("cache prune")["kernels"], 1);
+  EXPECT_EQ(json("prewarm w.json --target h100 --shipped shipped.db",
+                 {{"HOTFORGE_TEMPLATES", "upgraded"}})["cached"],
+            1);
+  EXPECT_FALSE(fs::exists(cache_));
+}
+
+TEST_F(Commands, ExportReplacesACacheWithOtherTuningsOnlyByForce) {
+  cache::Cache({cache_}).store_binary({.key = "a"});
+  cache::Cache({folder_ / "other.db"}).store_tuning({{"attention", "a variant"}, "family=fa3"});
+  const Output refused = run("cache export other.db");
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_THAT(refused.err, AllOf(HasSubstr("1 of its tunings"), HasSubstr("--force")));
+  EXPECT_EQ(run("cache export other.db --shipped other.db --force").status, 2);
+  EXPECT_EQ(json("cache export other.db --force")["tunings"], 0);
 }
 
 TEST_F(Commands, TheDemoNeedsNoGpu) {

@@ -131,13 +131,76 @@ TEST_F(Tuning, AKilledPrewarmTakesItsHungWorkerWithIt) {
   EXPECT_TRUE(engine().cache().lock(key, std::chrono::minutes(1)).held());
 }
 
-TEST_F(Tuning, FailsIfNoCandidateIsRight) {
-  const Environment wrong = script(std::vector<std::string>(candidates_.size(), "wrong"));
+TEST_F(Tuning, NoSignalDuringATrialBansItsCandidate) {
+  for (const int signal : {SIGHUP, SIGHUP, SIGKILL}) {
+    Process stopped = start("prewarm" + input_, script({"hang"}));
+    await_running(0);
+    stopped.signal(signal);
+    EXPECT_EQ(stopped.wait().status, -signal);
+  }
+  EXPECT_EQ(json("prewarm" + input_, script({"40"}))["searches"][0]["config"], candidates_[0].text());
+}
+
+TEST_F(Tuning, AWorkerThatIsKilledTriesItsCandidateOnceMore) {
+  // The script tells of each worker, and lets the second run every candidate.
+  write_file(folder_ / "worker.sh", fmt::format(R"(#!/bin/sh
+cd '{}'; export LD_LIBRARY_PATH='{}'
+if [ ! -e pid ]; then echo $$ >pid; export FAKE_CUDA_KERNELS={}=hang; fi
+exec '{}' "$@")",
+                                                folder_.path(), FAKE_DRIVER_FOLDER, cubins_[0], PROGRAM));
+  std::filesystem::permissions(folder_ / "worker.sh", std::filesystem::perms::owner_all);
+  const std::jthread killer([&] {
+    await_running(0);
+    if (!HasFailure()) kill(std::stoi(read_file(folder_ / "pid")), SIGKILL);
+  });
+  const PrewarmReport report = prewarm(Workload::read(folder_ / "w.json").only({"gemv1"}),
+                                       {.runtime = &runtime_}, {.program = folder_ / "worker.sh"});
+  EXPECT_EQ(report.searches.at(0).config, candidates_[0].text());
+}
+
+TEST_F(Tuning, RetuneSearchesAfreshAndKeepsTheOldWinnerUntilThereIsANewOne) {
+  json("prewarm" + input_, script({"100", "fault", "40"}));
+  json("cache export shipped.db");
+  environment_["HOTFORGE_SHIPPED"] += ":shipped.db";
+  Process interrupted = start("prewarm --retune" + input_, script({"hang"}));
+  await_running(0);
+  interrupted.signal(SIGINT);
+  interrupted.wait();
+  EXPECT_EQ(json("cache list kernels.db")["files"][0]["tunings"][0]["config"], candidates_[2].text());
+
+  EXPECT_EQ(json("prewarm --retune" + input_, script({"fault", "30", "40"}))["tuned"], 1);
+  EXPECT_EQ(json("prewarm" + input_)["searches"][0]["config"], candidates_[1].text());
+}
+
+TEST_F(Tuning, IfNoCandidateIsRightEveryCommandFailsUntilARetunePassesOne) {
+  const Environment wrong{{"FAKE_CUDA_KERNELS", "fp4_gemv_mma=wrong fp4_gemv_warp=wrong"}};
   EXPECT_EQ(json("prewarm" + input_, wrong, 1)["searches"][0]["status"], "failed");
-  const Output bench = run("bench" + input_, wrong);
-  EXPECT_EQ(bench.status, 1);
-  EXPECT_THAT(bench.out, HasSubstr("FAILED"));
-  EXPECT_THAT(bench.err, HasSubstr("was written"));
+  json("cache prune");
+  json("cache export all.db");
+  json("cache merge all.db --cache merged.db");
+  for (const std::string files : {"", " --cache '' --shipped all.db", " --cache merged.db"}) {
+    for (const std::string command : {"cache covers", "cache export out.db --for", "bench"}) {
+      const Output output = run(command + input_ + files);
+      EXPECT_EQ(output.status, 1) << command << files;
+      EXPECT_THAT(output.err, AllOf(HasSubstr("was written"), HasSubstr("--retune"))) << command << files;
+    }
+  }
+  EXPECT_EQ(run("prewarm --no-tune" + input_).status, 1);
+  EXPECT_THAT(run("inspect --emit trials" + input_).out, HasSubstr("was written"));
+  EXPECT_EQ(run("cache covers --target h200" + input_).status, 0);
+
+  environment_["HOTFORGE_SHIPPED"] += ":all.db";
+  EXPECT_EQ(json("prewarm" + input_, {}, 1)["searches"][0]["status"], "failed");
+  EXPECT_EQ(json("prewarm --retune" + input_)["searches"][0]["config"], candidates_[0].text());
+  EXPECT_EQ(run("cache covers" + input_).status, 0);
+}
+
+TEST_F(Tuning, AKernelThatBenchFindsWrongRunsNoMore) {
+  Environment frozen = script({"wrong"});
+  frozen["HOTFORGE_MODE"] = "frozen";
+  EXPECT_THAT(run("bench" + input_, frozen).out, HasSubstr("FAILED"));
+  EXPECT_EQ(json("bench" + input_, script({"wrong"}), 1)["cases"][0]["config"], candidates_[0].text());
+  EXPECT_NE(json("bench" + input_, script({"wrong"}))["cases"][0]["config"], candidates_[0].text());
 }
 
 TEST_F(Tuning, AFullGpuLeavesTheDefault) {

@@ -85,18 +85,27 @@ def test_a_cache_is_exported_merged_listed_and_pruned(warmed, tmp_path):
         False,
     )
     assert hotforge.prune_cache(merged).kernels == 0
-    assert hotforge.prune_cache(merged, max_bytes=1).kernels == 1
+    with pytest.raises(InvalidArgumentError, match="nothing was dropped"):
+        hotforge.prune_cache(merged, max_bytes=1)
+    assert hotforge.prune_cache(merged, max_bytes=merged.stat().st_size - 1).kernels == 1
 
 
-def test_damage_is_a_fault_to_verify_and_an_error_to_merge(warmed, tmp_path, monkeypatch):
+def test_an_export_replaces_a_damaged_cache_only_by_force(warmed, tmp_path):
+    out = shutil.copy(warmed[0], tmp_path / "out.db")
+    os.truncate(out, 5000)
+    with pytest.raises(hotforge.CacheError, match="would lose"):
+        hotforge.export_cache(out, **on(warmed[0]))
+    assert hotforge.export_cache(out, force=True, **on(warmed[0])).kernels == 1
+
+
+def test_damage_is_a_fault_to_verify_and_is_left_out_of_a_merge(warmed, tmp_path, monkeypatch):
     copy = shutil.copy(warmed[0], tmp_path / "copy.db")
     monkeypatch.setenv("HOTFORGE_CACHE", str(copy))
     verdict = hotforge.verify_cache()
     assert (verdict.checked.kernels, verdict.faults) == (1, [])
     os.truncate(copy, 5000)
     assert hotforge.verify_cache().faults
-    with pytest.raises(hotforge.CacheError, match=r"copy\.db"):
-        hotforge.merge_caches(tmp_path / "into.db", [copy])
+    assert hotforge.merge_caches(tmp_path / "into.db", [copy, warmed[0]]).kernels == 1
 
 
 def test_a_models_config_becomes_a_workload(tmp_path):
@@ -126,6 +135,7 @@ def test_the_manuals_example_names_cases_that_a_model_has():
         (lambda: hotforge.prewarm(3), TypeError, "workload is 3"),
         (lambda: hotforge.prewarm(WORKLOAD, budget="10m"), TypeError, "a number of seconds"),
         (lambda: hotforge.prewarm(WORKLOAD, shard=(2, 2), target="h100"), InvalidArgumentError, "shard"),
+        (lambda: hotforge.prewarm(WORKLOAD, tune=False, retune=True), InvalidArgumentError, "retune is set"),
         (lambda: hotforge.prewarm(WORKLOAD, progress=True), TypeError, "pass a function"),
         (lambda: hotforge.coverage(WORKLOAD, target="h1000"), InvalidArgumentError, "h1000"),
         (lambda: hotforge.coverage(WORKLOAD, tune=True), TypeError, "argument 'tune'"),

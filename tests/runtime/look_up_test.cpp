@@ -1,8 +1,9 @@
 // The order in which stored configs are preferred. No driver is needed.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "runtime/engine.h"
 #include "tests/runtime/toy/toy.h"
+#include "tests/support/host.h"
 
 namespace hotforge::testing {
 namespace {
@@ -57,6 +58,45 @@ TEST_F(LookUp, PrefersExactThenStaleThenTheArchitectureThenTheNearestBucket) {
   store(64, "tile=7");
   EXPECT_EQ(choice(33), "7 tuned");
   EXPECT_EQ(engine.counters().compiles, 0);
+}
+
+TEST_F(LookUp, AnotherReleasesTuningIsStaleOnlyIfItsOwnKernelChanged) {
+  const auto problem = toy_problem({64});
+  cache::TuningKey key = engine.tuning_key(*problem, h100);
+  key.digest = "older";
+  const std::string binary = engine.kernels().key(problem->source(h100, Config("tile=2 wide=0")), h100);
+  engine.cache().store_tuning({key, "tile=2", 1, 2, binary});
+  EXPECT_EQ(choice(64), "2 tuned");
+  engine.cache().replace_tuning({key, "tile=2", 1, 2, "another binary"});
+  EXPECT_EQ(choice(64), "2 stale");
+}
+
+TEST_F(LookUp, ACubinThatTheDriverCannotLoadIsAMiss) {
+  const auto problem = toy_problem({8});
+  const jit::Source source = problem->source(h100, Config("tile=1 wide=0"));
+  const std::string key = engine.kernels().key(source, h100);
+  Gpu older = h100;
+  older.cuda = 12080;
+  engine.cache().store_binary({.key = key, .compiler = "13.0"});
+  const detail::BinaryPtr held = engine.kernels().find(source, h100);
+  EXPECT_FALSE(engine.resolve_cached(*problem, older));
+  EXPECT_THAT(error_of(ErrorKind::not_cached, [&] { engine.kernels().refuse_miss(source, older, "toy"); }),
+              ::testing::HasSubstr("NVRTC 13.0, which a CUDA 12 driver cannot load"));
+  engine.cache().store_binary({.key = key, .compiler = "12.9"});
+  EXPECT_EQ(engine.kernels().get(source, older)->compiler, "12.9");
+  EXPECT_EQ(engine.kernels().get(source, h100), held);
+}
+
+TEST_F(LookUp, AStoredKernelIsKnownForCurrentByItsListing) {
+  const jit::Source source{
+      "k",
+      "#include \"generated/b.cuh\"\n// a comment\n#include \"generated/a.cuh\"\n",
+      {{"generated/a.cuh", "#include \"templates/portable.cuh\"\n// more\n"}, {"generated/b.cuh", ""}}};
+  cache::BinaryEntry entry{engine.kernels().key(source, h100), "k", "sm_90a", "13.0", jit::listing(source)};
+  EXPECT_TRUE(engine.kernels().is_current(entry));
+  EXPECT_FALSE(detail::Engine({.templates = TEMPLATES_FOLDER "/ptx"}).kernels().is_current(entry));
+  entry.target = "damaged";
+  EXPECT_FALSE(engine.kernels().is_current(entry));
 }
 
 TEST_F(LookUp, ASnapshotReadsAVariantOnce) {

@@ -25,8 +25,6 @@ using ::testing::StartsWith;
 using Access = cache::Database::Access;
 using Steps = std::vector<std::string>;
 
-std::string cubin_of(const std::string& call) { return call.substr(call.rfind(' ') + 1); }
-
 class Processes : public ::testing::Test {
  protected:
   Environment with(Environment variables = {}) const {
@@ -225,12 +223,44 @@ TEST_F(Processes, AFileOrFolderDeletedMidRunIsMadeAgain) {
   EXPECT_EQ(cache::list(inner).binaries.size(), 1);
 }
 
-TEST_F(Processes, ATruncatedFileGivesOneWarning) {
-  run({"0:8"});
-  for (const std::uintmax_t size : {fs::file_size(file) / 2, std::uintmax_t{100}, std::uintmax_t{1}}) {
-    fs::resize_file(file, size);
-    expect_left_alone(size == 1 ? "not a hotforge cache" : "damaged");
+TEST_F(Processes, ATruncatedFileIsRepairedOnceAmongManyAndKeepsItsTunings) {
+  const Outcome tuned = run({"0:8"}, tune);
+  cache::Cache({file}).store_binary({.key = "large", .cubin = read_file(TOY_CLIENT).substr(0, 400'000)});
+  fs::resize_file(file, fs::file_size(file) / 2);
+  const std::string damaged = read_file(file);
+  const Outcome frozen = run({"0:8"}, {{"HOTFORGE_MODE", "frozen"}});
+  EXPECT_THAT(frozen.warnings, ElementsAre(HasSubstr("damaged")));
+  EXPECT_TRUE(read_file(file) == damaged);
+
+  std::deque<Client> clients;
+  for (int i = 0; i < 8; ++i) clients.emplace_back(Steps{"0:8", "1:8"}, with());
+  std::vector<std::string> warnings;
+  for (Client& client : clients) {
+    const Outcome outcome = client.wait();
+    EXPECT_EQ(outcome.calls.at(0), tuned.calls.at(0));
+    warnings.insert(warnings.end(), outcome.warnings.begin(), outcome.warnings.end());
   }
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("set aside as " + file + ".damaged;")));
+  EXPECT_TRUE(read_file(file + ".damaged") == damaged);
+  EXPECT_EQ(run({"0:8", "1:8"}).end, "compiles=0 hits=2 tunings=0");
+  expect_sound();
+}
+
+TEST_F(Processes, ManyMigrateAVersion1FileAtOnceAndOneKilledOrConfinedLeavesItWhole) {
+  const std::string old = read_file(TEMPLATES_FOLDER "/../tests/cache/version_1.db");
+  write_file(file, old);
+  chmod(file.c_str(), 0444);
+  EXPECT_THAT(run({"confine", "0:8"}).warnings, ElementsAre(HasSubstr("in memory")));
+  chmod(file.c_str(), 0644);
+  ASSERT_TRUE(WIFSIGNALED(run({"die=" + std::to_string(old.size() + 100), "0:8"}).status));
+  EXPECT_EQ(cache::list(file).trials, 5);
+
+  std::deque<Client> clients;
+  for (int i = 0; i < 8; ++i) clients.emplace_back(Steps{std::to_string(i) + ":8"}, with());
+  for (Client& client : clients) EXPECT_THAT(client.wait().warnings, IsEmpty());
+  expect_sound();
+  const cache::Counts rows = cache::verify(file).checked;
+  EXPECT_EQ(std::tie(rows.binaries, rows.tunings, rows.trials), std::tuple(2 + 8, 1, 5));
 }
 
 TEST_F(Processes, AFlippedCubinByteIsCompiledAgain) {
@@ -259,10 +289,12 @@ TEST_F(Processes, AFileThatIsNotOursOrIsNewerIsNeverWritten) {
   };
   make("PRAGMA application_id = 0");
   expect_left_alone("not a hotforge cache");
-  make("PRAGMA user_version = 2");
-  expect_left_alone("format version 2");
-  write_file(file, "my notes\n");
-  expect_left_alone("not a hotforge cache");
+  make("PRAGMA user_version = 3");
+  expect_left_alone("format version 3");
+  for (const char* text : {"my notes\n", "S"}) {
+    write_file(file, text);
+    expect_left_alone("not a hotforge cache");
+  }
 }
 
 TEST_F(Processes, ATemplateOptionOrTargetChangeMissesAndAMoveHits) {
@@ -275,17 +307,18 @@ TEST_F(Processes, ATemplateOptionOrTargetChangeMissesAndAMoveHits) {
   EXPECT_EQ(elsewhere.calls, first.calls);
   EXPECT_EQ(elsewhere.end, "compiles=0 hits=1 tunings=0");
 
-  // A header that the kernel does not reach makes its tuning stale, and leaves its binary good.
+  // Only a header that the kernel reaches makes its tuning stale.
   write_file(folder / "templates/new.cuh", "");
-  const Outcome stale = run({"0:8"}, on_disk);
-  EXPECT_THAT(stale.calls, ElementsAre("toy_3 stale " + cubin_of(first.calls.at(0))));
-  EXPECT_EQ(stale.end, "compiles=0 hits=1 tunings=0");
+  const Outcome same = run({"0:8"}, {*on_disk.begin(), {"HOTFORGE_MODE", "tune"}});
+  EXPECT_EQ(same.calls, first.calls);
+  EXPECT_EQ(same.end, "compiles=0 hits=1 tunings=0");
 
   std::ofstream(folder / "templates/portable.cuh", std::ios::app) << "\n";
   for (const Environment& change :
        {on_disk, Environment{{"HOTFORGE_WATCHDOG", "1"}}, Environment{{"FAKE_CUDA_GPUS", "a100"}}}) {
     EXPECT_EQ(run({"0:8"}, change).end, "compiles=1 hits=0 tunings=0") << change.begin()->first;
   }
+  EXPECT_THAT(run({"0:8"}, on_disk).calls, ElementsAre(StartsWith("toy_3 stale")));
 }
 
 TEST_F(Processes, MakingTheRuntimeStartsNothingAndAForkedChildWorks) {
@@ -304,10 +337,21 @@ TEST_F(Processes, TheNextSearchGoesOnWithoutACandidateThatFaultedOrHung) {
                            {"HOTFORGE_LOG", "debug"},
                            {"FAKE_CUDA_KERNELS", "toy_2=fault toy_3=hang toy_4=50"}};
   EXPECT_THAT(run({"0:8"}, unsafe).end, AllOf(StartsWith("error"), HasSubstr("tile=2 wide=0 faulted")));
-  Client hanging({"0:8"}, with(unsafe));
-  ASSERT_TRUE(hanging.await("trying family=toy tile=3"));
-  hanging.kill();
+  for (int tries = 0; tries < 2; ++tries) {
+    Client hanging({"0:8"}, with(unsafe));
+    ASSERT_TRUE(hanging.await("trying family=toy tile=3"));
+    hanging.kill();
+  }
   EXPECT_THAT(run({"0:8"}, unsafe).calls, ElementsAre(StartsWith("toy_4 tuned")));
+}
+
+TEST_F(Processes, AKillDuringTheDefaultsTrialDoesNotBanIt) {
+  Client killed(
+      {"0:8"},
+      with({{"HOTFORGE_MODE", "tune"}, {"HOTFORGE_LOG", "debug"}, {"FAKE_CUDA_KERNELS", "toy_1=hang"}}));
+  ASSERT_TRUE(killed.await("trying family=toy tile=1"));
+  killed.kill();
+  EXPECT_THAT(run({"0:8"}, {{"HOTFORGE_MODE", "tune"}}).calls, ElementsAre(StartsWith("toy_1 tuned")));
 }
 
 TEST_F(Processes, RanksThatShareACacheUseOneWinner) {

@@ -109,6 +109,13 @@ struct Field final : Candidates {
     if (trial.status == Trial::Status::started) started.push_back(trial.config);
   }
 
+  std::string objection(const std::string& binary) override {
+    const bool wrong = std::ranges::any_of(kept, [&](const auto& each) {
+      return each.second.binary == binary && each.second.status == Trial::Status::wrong;
+    });
+    return wrong ? "it was wrong before" : "";
+  }
+
   SearchResult run(SearchOptions options = {}) {
     std::vector<Config> configs(scripts.size());
     for (std::size_t i = 0; i < configs.size(); ++i) configs[i].set("n", static_cast<int>(i));
@@ -174,10 +181,24 @@ TEST(Search, AFaultIsRecordedAndTheNextSearchGoesOn) {
   EXPECT_EQ(result.winner.config, "n=2");
 }
 
-TEST(Search, ATrialThatNeverEndedIsNotRunAgain) {
-  Field field({"100", "hang"});
-  field.kept["n=1"] = {"n=1", Trial::Status::started, 0, "", "binary hang"};
+TEST(Search, ATrialThatNeverEndedIsTriedOnceMore) {
+  Field field({"100", "50"});
+  field.kept["n=1"] = {"n=1", Trial::Status::started, 0, "", "binary 50"};
+  EXPECT_EQ(field.run().winner.config, "n=1");
+  field.kept["n=1"] = {"n=1", Trial::Status::started, 0, std::string(kSecondTry), "binary 50"};
   EXPECT_THAT(statuses(field.run()), ElementsAre("timed", "failed"));
+  EXPECT_THAT(field.started, IsEmpty());
+}
+
+TEST(Search, ABinaryThatWasWrongElsewhereRunsOnlyInARetuneAndCannotWin) {
+  for (const bool retune : {false, true}) {
+    Field field({"50", "100"});
+    field.kept["another"] = {"another", Trial::Status::wrong, 0, "", "binary 50"};
+    const SearchResult result = field.run({.retune = retune});
+    EXPECT_THAT(statuses(result), ElementsAre("rejected", "timed"));
+    EXPECT_EQ(result.winner.config, "n=1");
+    EXPECT_EQ(field.started.size(), retune ? 2 : 1);
+  }
 }
 
 TEST(Search, StoppedAtAnyStepItResumesAndRepeatsNoTrial) {
