@@ -98,7 +98,8 @@ class Step {
 #pragma unroll 8
     for (int key = warp; key < kStep; key += kWarps)
       tiles_.k[lane][key] = element(static_cast<const Element*>(tiles_.rows[key]));
-#pragma unroll
+    // Unrolled further, it spills under NVRTC 12.4.
+#pragma unroll 4
     for (int i = 0; i < kWarpHeads; ++i) {
       const Column c = column(warp, first_head, i);
       tiles_.q[lane][warp * kWarpHeads + i] =
@@ -108,8 +109,7 @@ class Step {
   }
 
   HF_INLINE void multiply(u32 thread, Registers& r) const {
-    // Unrolled further, it spills under NVRTC 12.4.
-#pragma unroll 4
+#pragma unroll 8
     for (int depth = 0; depth < kSlice; ++depth) {
       const float* const q = &tiles_.q[depth][thread / 32 * kWarpHeads];
       const float* const k = &tiles_.k[depth][thread % 32 * kLaneKeys];
