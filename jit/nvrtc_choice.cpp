@@ -50,6 +50,10 @@ std::string objection(const NvrtcLibrary& nvrtc, const Need& need) {
   if (nvrtc.version < need.oldest()) return "is too old";
   if (need.arch != 0 && std::ranges::count(nvrtc.architectures, need.arch) == 0)
     return fmt::format("does not know sm_{}", need.arch);
+  // These wait for every wgmma where the kernel waits for all but the last, so nothing overlaps the softmax.
+  if (need.arch == 90 && (nvrtc.version == std::pair(12, 5) ||
+                          (nvrtc.version == std::pair(12, 6) && nvrtc.release() == "12.6.20")))
+    return "makes slow kernels for sm_90, which 12.6.68 and later do not";
   return {};
 }
 
@@ -110,7 +114,7 @@ std::unique_ptr<NvrtcLibrary> first_that_suits(const Need& need) {
       reasons.insert(fmt::format("{}. ", error.what()));
     }
   }
-  fail(ErrorKind::unavailable, "compiling needs NVRTC {}.{} or {}, and there is none {}. {}{}",
+  fail(ErrorKind::unavailable, "compiling needs NVRTC {}.{} or {}, and none that suits is {}. {}{}",
        need.oldest().first, need.oldest().second, need.loads(13) ? "later" : "a later 12.x", candidates.where,
        fmt::join(reasons, ""), advice(need));
 }
@@ -126,10 +130,7 @@ const NvrtcLibrary& choose_nvrtc(int cuda, std::string_view target) {
   static auto* const chosen = new std::map<Need, std::unique_ptr<NvrtcLibrary>>;
   const std::lock_guard lock(mutex);
   std::unique_ptr<NvrtcLibrary>& nvrtc = (*chosen)[need];
-  if (!nvrtc) {
-    nvrtc = first_that_suits(need);
-    nvrtc->load_builtins();
-  }
+  if (!nvrtc) nvrtc = first_that_suits(need);
   return *nvrtc;
 }
 

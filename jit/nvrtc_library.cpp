@@ -14,7 +14,7 @@ std::unique_ptr<NvrtcLibrary> NvrtcLibrary::open(const fs::path& file) {
   return std::unique_ptr<NvrtcLibrary>(handle != nullptr ? new NvrtcLibrary(handle) : nullptr);
 }
 
-NvrtcLibrary::NvrtcLibrary(void* handle) : handle_(handle, dlclose) {
+NvrtcLibrary::NvrtcLibrary(void* handle) : builtins_(nullptr, dlclose), handle_(handle, dlclose) {
   link_map* object = nullptr;
   dlinfo(handle, RTLD_DI_LINKMAP, &object);
   info.path = fs::path(object->l_name).lexically_normal();
@@ -46,11 +46,21 @@ NvrtcLibrary::NvrtcLibrary(void* handle) : handle_(handle, dlclose) {
   check(count_architectures(&count));
   architectures.resize(count);
   check(get_architectures(architectures.data()));
+  // NVRTC opens its builtins by bare name and has no run path. A library that is already loaded under that
+  // name satisfies it.
+  builtins_.reset(dlopen(fs::path(info.path).replace_filename("libnvrtc-builtins.so." + info.version).c_str(),
+                         RTLD_NOW | RTLD_LOCAL));
 }
 
-void NvrtcLibrary::load_builtins() const {
-  dlopen(fs::path(info.path).replace_filename("libnvrtc-builtins.so." + info.version).c_str(),
-         RTLD_NOW | RTLD_LOCAL);
+std::string NvrtcLibrary::release() const {
+  nvrtcProgram program = nullptr;
+  check(create(&program, "", "empty.cu", 0, nullptr, nullptr));
+  const std::unique_ptr<nvrtcProgram, decltype(destroy)> owner(&program, destroy);
+  check(compile(program, 0, nullptr));
+  // "// Cuda compilation tools, release 12.6, V12.6.20"
+  const std::string text = read_text(program, ptx);
+  const std::size_t start = text.find(", V") + 3;
+  return text.substr(start, text.find('\n', start) - start);
 }
 
 void NvrtcLibrary::check(nvrtcResult result, std::string_view log_text) const {

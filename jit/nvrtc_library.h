@@ -18,9 +18,8 @@ class NvrtcLibrary {
   /// Null if the file does not load. Throws ErrorKind::unavailable if it is some other library.
   static std::unique_ptr<NvrtcLibrary> open(const std::filesystem::path& file);
 
-  /// NVRTC opens its builtins by bare name and has no run path. This loads those beside it, for good, which
-  /// satisfies it.
-  void load_builtins() const;
+  /// The whole version, as "12.6.20", which only a compile tells.
+  [[nodiscard]] std::string release() const;
 
   /// Throws ErrorKind::unavailable on a failure.
   void check(nvrtcResult result, std::string_view log_text = {}) const;
@@ -45,7 +44,9 @@ class NvrtcLibrary {
  private:
   explicit NvrtcLibrary(void* handle);
 
-  std::unique_ptr<void, int (*)(void*)> handle_;
+  using Handle = std::unique_ptr<void, int (*)(void*)>;
+  Handle builtins_;
+  Handle handle_;
   decltype(&nvrtcGetErrorString) error_string_ = nullptr;
 };
 

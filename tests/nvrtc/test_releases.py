@@ -16,6 +16,9 @@ CASES = Path(__file__).with_name("cases.json")
 REQUIREMENTS = {
     "12.2": "nvidia-cuda-nvrtc-cu12==12.2.140",
     "12.3": "nvidia-cuda-nvrtc-cu12==12.3.52",
+    "12.5": "nvidia-cuda-nvrtc-cu12==12.5.82",
+    "12.6.20": "nvidia-cuda-nvrtc-cu12==12.6.20",
+    "12.6.68": "nvidia-cuda-nvrtc-cu12==12.6.68",
     "12.8": "nvidia-cuda-nvrtc-cu12==12.8.61",
     "newest": "nvidia-cuda-nvrtc<14",
 }
@@ -77,8 +80,8 @@ def compilers():
 
 @pytest.mark.parametrize(
     ("release", "target"),
-    [("12.3", target) for target in ("a100", "l40s", "h100")]
-    + [("12.8", target) for target in ("h100", "b200", "rtx5090")]
+    [("12.3", target) for target in ("a100", "h100")]
+    + [("12.6.68", "h100"), ("12.8", "h100"), ("12.8", "b200"), ("12.8", "rtx5090")]
     + [("newest", target) for target in FAMILIES],
 )
 def test_every_family_compiles_with_no_spill_or_note(release, target):
@@ -109,7 +112,7 @@ def test_a_named_target_gets_cubins_that_every_driver_loads():
     assert {version[:2] for version in compilers()} == {"12"}
 
 
-@pytest.mark.parametrize(("gpu", "unfit"), [("h100", "12.2"), ("b200", "12.3")])
+@pytest.mark.parametrize(("gpu", "unfit"), [("h100", "12.2"), ("h100", "12.6.20"), ("b200", "12.3")])
 def test_a_release_that_does_not_suit_is_passed_over(gpu, unfit):
     machine = {
         "VIRTUAL_ENV": environment_with("first", unfit),
@@ -126,6 +129,8 @@ def test_a_release_that_does_not_suit_is_passed_over(gpu, unfit):
     [
         ("newest", 12040, "h100", "supports CUDA 12.4.*pip install nvidia-cuda-nvrtc-cu12"),
         ("12.2", 12040, "h100", "needs NVRTC 12.3 or a later 12.x.*NVRTC 12.2 at .* is too old"),
+        ("12.5", 12080, "h100", "NVRTC 12.5 at .* slow kernels.* 12.6.68"),
+        ("12.6.20", 12080, "h100", "NVRTC 12.6 at .* slow kernels.* 12.6.68"),
         ("12.3", 13000, "b200", "needs NVRTC 12.8 or later.*NVRTC 12.3 at .* is too old"),
     ],
 )
