@@ -98,7 +98,7 @@ class Step {
 #pragma unroll 8
     for (int key = warp; key < kStep; key += kWarps)
       tiles_.k[lane][key] = element(static_cast<const Element*>(tiles_.rows[key]));
-    // Unrolled further, it spills under NVRTC 12.4.
+      // Unrolled further, it spills under NVRTC 12.4.
 #pragma unroll 4
     for (int i = 0; i < kWarpHeads; ++i) {
       const Column c = column(warp, first_head, i);
