@@ -121,6 +121,26 @@ std::string loss(const Database& old, const Database& fresh, const std::string& 
   return verdicts > 0 ? fmt::format("{} of its records of wrong kernels", verdicts) : "";
 }
 
+// Without a workload, only the trials tell of a call that would have no kernel to run.
+void require_right_kernels(const Database& fresh, const std::string& digest) {
+  const std::vector<TrialRow> rows = all_trials(fresh);
+  const std::vector<Verdict> verdicts = all_verdicts(fresh);
+  for (const auto& [search, made_with, trial] : rows) {
+    if (made_with != digest || trial.status != Trial::Status::wrong) continue;
+    const auto passed = [&, &search = search](const TrialRow& other) {
+      return other.search == search && other.trial.status == Trial::Status::timed;
+    };
+    const auto barred = std::ranges::find_if(verdicts, [&, &trial = trial](const Verdict& verdict) {
+      return verdict.wrong && verdict.binary == trial.binary;
+    });
+    if (barred == verdicts.end() || std::ranges::any_of(rows, passed)) continue;
+    fail(ErrorKind::cache,
+         "a search on the {} found no right kernel, and \"{}\" wrong: {}; check again with `hotforge prewarm "
+         "--retune`, export other calls with --for, or pass --force",
+         barred->model, trial.config, trial.detail);
+  }
+}
+
 // Whatever is there must be a cache, even with `force`.
 void check_replaceable(const std::string& out, const Database* fresh, const ExportOptions& options) {
   std::string lost;
@@ -169,6 +189,7 @@ Counts export_file(const Files& from, const std::string& out, const ExportOption
       fail(ErrorKind::cache, "no cache holds the kernel with key {}; pre-warm before exporting", key);
     }
   }
+  if (!options.binaries && !options.force) require_right_kernels(into, options.digest);
   into.run("VACUUM");
   check_replaceable(out, &into, options);
   const Counts counts = count_rows(into);

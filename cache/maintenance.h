@@ -75,7 +75,8 @@ struct ExportOptions {
   std::optional<std::vector<std::string>> binaries;
   /// If set, only these tunings, where they exist, with their trials.
   std::optional<std::vector<TuningKey>> tunings;
-  /// Whether `out` is replaced even if it has tunings or verdicts that the new file lacks.
+  /// Whether `out` is replaced even if it has tunings or verdicts that the new file lacks, and whether a
+  /// search that found no right kernel is let through.
   bool force = false;
   /// The running library's. A tuning of `out` that one with this digest supersedes is no loss.
   std::string digest;

@@ -221,7 +221,8 @@ class Parser {
     ship.add_option("OUT", request_.out, "The file to write")->required();
     ship.add_flag_callback(
         "--no-ptx", [this] { request_.ptx = false; }, "Leave out the PTX, which only `inspect` reads");
-    ship.add_flag("--force", request_.force, "Replace a cache at OUT even if that loses tunings");
+    ship.add_flag("--force", request_.force,
+                  "Export even if that loses tunings at OUT, or a search found no right kernel");
     add_work(ship, "--for");
     // Without a workload, these would be ignored.
     for (CLI::Option* option : ship.get_options()) {

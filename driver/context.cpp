@@ -46,7 +46,8 @@ void narrow_to_context(CUcontext handle, Gpu& gpu) {
   }
   gpu.sms = static_cast<int>(share.sms);
   // SMs are always handed out in pairs.
-  gpu.cluster_blocks = gpu.cuda >= 13000 ? std::max(static_cast<int>(share.coscheduled), 2) : 2;
+  if (gpu.arch >= 90)
+    gpu.cluster_blocks = gpu.cuda >= 13000 ? std::max(static_cast<int>(share.coscheduled), 2) : 2;
 }
 
 const Context& register_context(CUcontext handle, unsigned long long id) {

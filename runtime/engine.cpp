@@ -113,7 +113,8 @@ const PlanState& Engine::plan_call(const CallKey& key, const void* args, const C
   const bool untuned = wants_tuning(*problem, context.gpu, pins);
   found.awaits_tuning = untuned && capturing();
   if (untuned && !found.awaits_tuning) {
-    const tuner::SearchResult result = tune(*problem, context, pins);
+    // The caller's other threads, and other processes, may need the rest meanwhile.
+    const tuner::SearchResult result = tune(*problem, context, pins, {.memory_share = 0.5});
     if (!result.has_winner() && try_resolve(*problem, context.gpu, pins)) {
       log::warn_once(fmt::format("{} {} runs untuned: {}", problem->op(), problem->variant(), result.detail));
     }

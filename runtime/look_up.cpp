@@ -77,7 +77,9 @@ bool unproven(const Config& config, const Selection& selection) {
 
 cache::TuningKey Engine::tuning_key(const Problem& problem, const Gpu& gpu, const Config& pins) {
   // The best of some candidates must not pass for the best of all.
-  const std::string variant = problem.variant() + (pins.empty() ? "" : " pinned(" + pins.text() + ")");
+  std::string variant = problem.variant();
+  if (gpu.cluster_blocks < kMaxClusterBlocks) variant += fmt::format(" clusters({})", gpu.cluster_blocks);
+  if (!pins.empty()) variant += " pinned(" + pins.text() + ")";
   return {std::string(problem.op()), variant, problem.bucket().text(), gpu, kernels_.compiler().digest()};
 }
 

@@ -19,8 +19,13 @@ constexpr milliseconds kLongestWait = std::chrono::minutes(5);
 class ProblemCandidates final : public tuner::Candidates {
  public:
   ProblemCandidates(Engine& engine, const Problem& problem, const driver::Context& context,
-                    const cache::TuningKey& key, bool retune)
-      : engine_(engine), problem_(problem), context_(context), key_(key), retune_(retune) {}
+                    const cache::TuningKey& key, const tuner::SearchOptions& options)
+      : engine_(engine),
+        problem_(problem),
+        context_(context),
+        key_(key),
+        retune_(options.retune),
+        memory_share_(options.memory_share) {}
 
   std::vector<tuner::Built> build(std::span<const Config> configs) override {
     std::vector<jit::Source> sources;
@@ -39,16 +44,11 @@ class ProblemCandidates final : public tuner::Candidates {
   std::unique_ptr<Exercise> exercise(Stream stream) override {
     // Inputs that outgrow L2 by themselves need no second copy, which would double each replay's time.
     const auto bytes = static_cast<std::size_t>(std::min(problem_.work().bytes, 1e15));
-    const ExerciseSetup setup =
+    ExerciseSetup setup =
         engine_.exercise_setup(context_, stream, bytes < tuner::kRotateBytes ? tuner::kRotateBytes : 0);
     // Finding out by allocating would, for a moment, leave the GPU's other users nothing.
-    const std::size_t needed = bytes * setup.copies_for(bytes);
-    if (const std::size_t free = driver::free_memory(); free < needed) {
-      fail(ErrorKind::out_of_memory,
-           "GPU {} has {} MiB free, and a search needs over {} MiB; free some, or tune with `hotforge "
-           "prewarm`",
-           context_.device, free >> 20, needed >> 20);
-    }
+    setup.max_bytes = static_cast<std::size_t>(memory_share_ * static_cast<double>(driver::free_memory()));
+    setup.expect_room(bytes * setup.copies_for(bytes));
     return problem_.exercise(setup);
   }
 
@@ -107,6 +107,7 @@ class ProblemCandidates final : public tuner::Candidates {
   const driver::Context& context_;
   const cache::TuningKey& key_;
   bool retune_;
+  double memory_share_;
   /// Keeps the binaries in memory for load().
   std::vector<Fetched> fetched_;
 };
@@ -150,7 +151,7 @@ tuner::SearchResult Engine::tune(const Problem& problem, const driver::Context& 
     return {.status = Status::out_of_time, .detail = "another process is still tuning it"};
 
   const driver::ContextScope entered(context);
-  ProblemCandidates candidates(*this, problem, context, key, options.retune);
+  ProblemCandidates candidates(*this, problem, context, key, options);
   tuner::SearchResult result = tuner::search(configs, candidates, options);
   if (!result.has_winner()) return result;
 

@@ -65,10 +65,12 @@ struct ExerciseSetup {
   std::size_t rotate_bytes = 0;
   /// Compiles or finds a helper kernel. The module outlives the exercise.
   std::function<const driver::Module&(const jit::Source&)> load;
-  /// The most device memory that the exercise may take. Past it, making one throws ErrorKind::out_of_memory.
+  /// The most device memory that the exercise may take.
   std::size_t max_bytes = SIZE_MAX;
 
   [[nodiscard]] int copies_for(std::size_t bytes) const;
+  /// Throws ErrorKind::out_of_memory past `max_bytes`.
+  void expect_room(std::size_t bytes) const;
 };
 
 /// The least that a call must do.

@@ -69,6 +69,8 @@ struct SearchOptions {
   TimerOptions timer{.samples = 3};
   /// Checks candidates in spite of an objection. One that still has it afterwards cannot win.
   bool retune = false;
+  /// The most of the GPU's free memory that the inputs may take.
+  double memory_share = 1;
 };
 
 struct SearchResult {

@@ -81,6 +81,7 @@ struct ExportOptions {
   std::optional<Workload> workload;
   bool ptx = true;
   /// Replaces a cache at `out` even if it has tunings, or records of wrong kernels, that the new file lacks.
+  /// Without a workload, also exports although some search found no right kernel.
   bool force = false;
 };
 

@@ -11,7 +11,7 @@ namespace hotforge {
 
 enum class ErrorKind {
   invalid_argument,  ///< A bad argument, pin, variable or input file. Nothing was launched.
-  unavailable,       ///< The driver, a GPU or NVRTC is missing or too old.
+  unavailable,       ///< The driver, a GPU or NVRTC is missing or too old, or no kernel is right.
   compile,           ///< NVRTC rejected a kernel or a functor.
   not_cached,        ///< Frozen mode met a kernel that no cache holds.
   cuda,              ///< A driver call failed.

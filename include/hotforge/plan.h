@@ -17,7 +17,7 @@ class Runtime;
 enum class Origin {
   pinned,     ///< The caller's pins left one candidate.
   tuned,      ///< Measured on this GPU model for this bucket of sizes.
-  stale,      ///< The same, but with older kernel templates.
+  stale,      ///< The same, but its kernel has changed since.
   nearby,     ///< Measured for another bucket, or on another GPU of this architecture.
   heuristic,  ///< The untuned default.
 };

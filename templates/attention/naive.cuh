@@ -54,22 +54,14 @@ class Naive {
     return reinterpret_cast<const Run<T>*>(row)[column / kRun];
   }
 
-  /// Visible keys are finite, so e4m3 can do without its general conversion, whose branches take registers.
+  /// The general conversion of e4m3 has branches, which take registers.
   HF_INLINE static float widened(KvElement value) {
     if constexpr (kSame<KvElement, E4M3>) {
-      return bit_cast<float>((value.bits & 0x80U) << 24 | (value.bits & 0x7FU) << 20) * 0x1p120F;
+      const u32 size = value.bits & 0x7FU;
+      return bit_cast<float>((value.bits & 0x80U) << 24 | (size == 0x7F ? 0x7FFU : size) << 20) * 0x1p120F;
     } else {
       return value;
     }
-  }
-
-  HF_INLINE static int sequence_holding(const AttentionParams& p, int row) {
-    int low = 0;
-    for (int high = p.batch; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      (bounded(p.q_offsets[middle], p.q_rows) <= row ? low : high) = middle;
-    }
-    return low;
   }
 
   /// Scores of the keys from at.key up; -infinity for those hidden or past `end`.

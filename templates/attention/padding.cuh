@@ -12,7 +12,7 @@ template <class Test>
 HF_INLINE bool any_sequence(const AttentionParams& p, Test test) {
   bool found = false;
 #pragma unroll 1
-  for (int b = ptx::lane(); b < p.batch; b += 32) found |= test(sequence_of(p, b));
+  for (int b = ptx::lane(); b < p.batch; b += 32) found |= test(queries_of(p, b));
   return ptx::any(found);
 }
 
@@ -20,10 +20,10 @@ HF_INLINE bool is_query(const AttentionParams& p, int outer, int row) {
   const auto holds = [&](const Sequence& s) {
     return static_cast<u32>(row - s.q_row) < static_cast<u32>(s.queries);
   };
-  if (p.q_offsets == nullptr) return holds(sequence_of(p, outer));
-  const int likely = last_at_most(p.batch, row, [&](int b) { return bounded(p.q_offsets[b], p.q_rows); });
+  const bool ragged = p.q_offsets != nullptr;
   // Bisection can miss where offsets fall again, as when an engine pads them with 0 or -1.
-  return holds(sequence_of(p, likely)) || any_sequence(p, holds);
+  return holds(queries_of(p, ragged ? sequence_holding(p, row) : outer)) ||
+         (ragged && any_sequence(p, holds));
 }
 
 /// The share of warp `warp` among the grid's `warps` that call this. A lane stores one `Unit` at a time.

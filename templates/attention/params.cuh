@@ -101,7 +101,13 @@ HF_INLINE T last_at_most(T count, T value, Start start) {
   return low;
 }
 
-HF_INLINE Sequence sequence_of(const AttentionParams& p, int b) {
+/// For ragged queries whose offsets never fall.
+HF_INLINE int sequence_holding(const AttentionParams& p, int row) {
+  return last_at_most(p.batch, row, [&](int b) { return bounded(p.q_offsets[b], p.q_rows); });
+}
+
+/// Only `queries` and `q_row` are final.
+HF_INLINE Sequence queries_of(const AttentionParams& p, int b) {
   Sequence sequence{p.q_rows, p.kv_rows, 0, 0, b, 0};
   if (p.q_offsets != nullptr) {
     sequence.q_row = bounded(p.q_offsets[b], p.q_rows);
@@ -109,6 +115,11 @@ HF_INLINE Sequence sequence_of(const AttentionParams& p, int b) {
   }
   if (p.q_lengths != nullptr) sequence.queries = bounded(p.q_lengths[b], sequence.queries);
   if (sequence.queries < p.fewest_queries) sequence.queries = 0;
+  return sequence;
+}
+
+HF_INLINE Sequence sequence_of(const AttentionParams& p, int b) {
+  Sequence sequence = queries_of(p, b);
   if (p.kv_offsets != nullptr) {
     sequence.kv_slot = 0;
     sequence.kv_row = bounded(p.kv_offsets[b], p.kv_rows);

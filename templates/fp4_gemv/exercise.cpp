@@ -42,14 +42,17 @@ class GemvExercise final : public Exercise {
       verdict = rig_.compare("out", args.out, expected_,
                              {unit_roundoff(args.out.dtype), 0, kSummationError + subnormal});
     }
-    const std::vector<Functor::Field>& fields = args.epilogue.fields();
-    for (std::size_t i = 0; i < fields.size(); ++i) {
-      if (fields[i].writable) verdict = worse(verdict, compare_side_output(fields[i], side_outputs_[i]));
-    }
+    for (const SideOutput& side : side_outputs_) verdict = worse(verdict, compare(side));
     return verdict;
   }
 
  private:
+  /// What the reference left in one of the epilogue's writable fields.
+  struct SideOutput {
+    Functor::Field field;
+    std::vector<float> expected;
+  };
+
   // Floating-point inputs are near 1, which suits a divisor too; the rest are zeros, which suit an index.
   Functor stand_in(const Functor& functor) {
     Functor result = rig_.stand_in(functor);
@@ -88,12 +91,23 @@ class GemvExercise final : public Exercise {
     Params params = params_for(args, variant);
     // A user's function may magnify the last bit of a sum, as a quantiser does, so it gets exact sums.
     if (args.epilogue) module.kernel("fp4_gemv_coarsen").launch({{1024, 1, 1}, 256}, stream_, &params);
-    const driver::Kernel reference = module.kernel("fp4_gemv_reference");
-    for_each_run(params, 1, kMaxGridZ, [&](unsigned tokens) {
-      reference.launch({{static_cast<unsigned>(variant.n), 1, tokens}, 32}, stream_, &params);
-    });
-    for (const Functor::Field& field : args.epilogue.fields())
-      side_outputs_.push_back(field.writable ? values_of(field.tensor) : std::vector<float>());
+    const auto run = [&, all = params](const char* name) {
+      const driver::Kernel kernel = module.kernel(name);
+      params = all;
+      for_each_run(params, 1, kMaxGridZ, [&](unsigned tokens) {
+        kernel.launch({{static_cast<unsigned>(variant.n), 1, tokens}, 32}, stream_, &params);
+      });
+    };
+    run("fp4_gemv_reference");
+    for (const Functor::Field& field : args.epilogue.fields()) {
+      if (field.writable) side_outputs_.push_back({field, values_of(field.tensor)});
+    }
+    if (side_outputs_.empty()) return;
+    // What depends on the order of the elements, as a list that grows by atomics does, has no one right
+    // answer.
+    clear_side_outputs();
+    run("fp4_gemv_reversed");
+    std::erase_if(side_outputs_, [&](const SideOutput& side) { return !compare(side).ok; });
   }
 
   void clear_side_outputs() const {
@@ -112,8 +126,8 @@ class GemvExercise final : public Exercise {
   }
 
   // The tolerance is for sums that an epilogue gathers with atomics, whose order varies.
-  [[nodiscard]] Verdict compare_side_output(const Functor::Field& field,
-                                            const std::vector<float>& expected) const {
+  [[nodiscard]] Verdict compare(const SideOutput& side) const {
+    const auto& [field, expected] = side;
     const std::vector<float> actual = values_of(field.tensor);
     for (std::size_t i = 0; i < actual.size(); ++i) {
       const bool same = actual[i] == expected[i] || (std::isnan(actual[i]) && std::isnan(expected[i]));
@@ -130,8 +144,7 @@ class GemvExercise final : public Exercise {
   Stream stream_;
   std::vector<Fp4GemvArgs> sets_;
   Tensor expected_;
-  /// What the reference left in each of the epilogue's fields.
-  std::vector<std::vector<float>> side_outputs_;
+  std::vector<SideOutput> side_outputs_;
 };
 
 }  // namespace

@@ -7,9 +7,7 @@
 namespace hotforge::gemv {
 
 /// A warp takes one element.
-extern "C" __global__ void fp4_gemv_reference(const __grid_constant__ Params p) {
-  const int n = static_cast<int>(blockIdx.x);
-  const int m = p.first_token + static_cast<int>(blockIdx.z);
+HF_INLINE void compute(const Params& p, int m, int n) {
   double sum = 0;
   for (int block = ptx::lane(); block < kK / kBlock; block += 32) {
     double dot = 0;
@@ -22,6 +20,15 @@ extern "C" __global__ void fp4_gemv_reference(const __grid_constant__ Params p) 
   }
   for (int other = 16; other > 0; other /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, other);
   if (ptx::lane() == 0) Epilogue::finish(p, m, n, static_cast<float>(sum * Epilogue::scale(p, n)));
+}
+
+extern "C" __global__ void fp4_gemv_reference(const __grid_constant__ Params p) {
+  compute(p, p.first_token + static_cast<int>(blockIdx.z), static_cast<int>(blockIdx.x));
+}
+
+/// The same in the opposite order.
+extern "C" __global__ void fp4_gemv_reversed(const __grid_constant__ Params p) {
+  compute(p, p.end_token - 1 - static_cast<int>(blockIdx.z), kN - 1 - static_cast<int>(blockIdx.x));
 }
 
 /// Rounds contiguous activations to whole numbers and scales to halves, so that fp32 sums are exact in any

@@ -10,7 +10,9 @@ template <class T>
 HF_INLINE u32 widen_e4m3(u32 bytes, bool high) {
   u32 pair;
 #if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(high ? bytes >> 16 : bytes)));
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[high ? 1 : 0]));
   if constexpr (kSame<T, BFloat16>) {
     // Three bits of mantissa all lie in a float's upper half.
     const auto widened = [](u32 half) {

@@ -34,13 +34,19 @@ extern "C" __global__ void rig_fill(const FillParams p) {
 }
 
 HF_INLINE float error_share(const CompareParams& p, i64 index, float row_size) {
-  const float expected = p.expected[index];
-  if (bit_cast<u32>(expected) == 0xFFFFFFFF) {
-    const bool poison = p.type == Type::f32 ? static_cast<const u32*>(p.actual)[index] == 0xFFFFFFFF
-                                            : static_cast<const u16*>(p.actual)[index] == 0xFFFF;
-    return poison ? 0.0F : kInfinity;
+  float expected = p.expected[index];
+  const bool unwritten = p.type == Type::f32 ? static_cast<const u32*>(p.actual)[index] == 0xFFFFFFFF
+                                             : static_cast<const u16*>(p.actual)[index] == 0xFFFF;
+  if (const bool spared = bit_cast<u32>(expected) == 0xFFFFFFFF; spared || unwritten)
+    return spared == unwritten ? 0.0F : kInfinity;
+  float actual = read(p.actual, p.type, index);
+  // A user's function of made-up data may well give NaN, or overflow fp16.
+  if (isnan(actual) && isnan(expected)) return 0.0F;
+  if (p.type == Type::f16) {
+    constexpr float kLargestHalf = 65504;
+    actual = clamped(actual, -kLargestHalf, kLargestHalf);
+    expected = clamped(expected, -kLargestHalf, kLargestHalf);
   }
-  const float actual = read(p.actual, p.type, index);
   if (actual == expected) return 0.0F;
   const float share =
       fabsf(actual - expected) / (p.relative * fabsf(expected) + p.of_row * row_size + p.absolute);

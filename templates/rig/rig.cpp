@@ -41,21 +41,10 @@ jit::Source Rig::source() {
   return SourceWriter("rig_compare", "hotforge::rig").finish("templates/rig/kernels.cuh");
 }
 
-Rig::Rig(const ExerciseSetup& setup)
-    : stream_(setup.stream), max_bytes_(setup.max_bytes), worst_(sizeof(u64)) {
+Rig::Rig(const ExerciseSetup& setup) : stream_(setup.stream), setup_(setup), worst_(sizeof(u64)) {
   const driver::Module& module = setup.load(source());
   fill_ = module.kernel("rig_fill");
   compare_ = module.kernel("rig_compare");
-}
-
-void Rig::expect_room(std::size_t bytes) const {
-  if (bytes_ + bytes > max_bytes_) {
-    fail(ErrorKind::out_of_memory,
-         "the test data needs over {} MiB, and may take {} MiB of the GPU's free memory; free some, or tune "
-         "with "
-         "`hotforge prewarm` on an idle GPU",
-         (bytes_ + bytes) >> 20, max_bytes_ >> 20);
-  }
 }
 
 Tensor Rig::allocate(DType dtype, const std::vector<std::int64_t>& shape, std::size_t guard_bytes) {

@@ -44,12 +44,12 @@ class Rig {
   };
 
   /// Compares a tensor from output() with fp32 values of the same shape, and checks its guards. Infinities
-  /// must be equal, and where `expected` is still poison, `actual` must be too. Synchronises.
+  /// and NaNs must be alike, and where `expected` is still poison, `actual` must be too. Synchronises.
   [[nodiscard]] Verdict compare(std::string_view name, const Tensor& actual, const Tensor& expected,
                                 Tolerance tolerance) const;
 
   /// Throws ErrorKind::out_of_memory if so much more would pass the setup's limit.
-  void expect_room(std::size_t bytes) const;
+  void expect_room(std::size_t bytes) const { setup_.expect_room(bytes_ + bytes); }
 
   /// The kernels that a rig loads.
   static jit::Source source();
@@ -58,7 +58,7 @@ class Rig {
   Tensor allocate(DType dtype, const std::vector<std::int64_t>& shape, std::size_t guard_bytes);
 
   Stream stream_;
-  std::size_t max_bytes_;
+  ExerciseSetup setup_;
   std::size_t bytes_ = 0;
   driver::Kernel fill_;
   driver::Kernel compare_;

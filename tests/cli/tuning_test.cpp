@@ -176,7 +176,10 @@ TEST_F(Tuning, IfNoCandidateIsRightEveryCommandFailsUntilARetunePassesOne) {
   const Environment wrong{{"FAKE_CUDA_KERNELS", "fp4_gemv_mma=wrong fp4_gemv_warp=wrong"}};
   EXPECT_EQ(json("prewarm" + input_, wrong, 1)["searches"][0]["status"], "failed");
   json("cache prune");
-  json("cache export all.db");
+  const Output refused = run("cache export all.db");
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_THAT(refused.err, AllOf(HasSubstr("no right kernel"), HasSubstr("--retune")));
+  json("cache export all.db --force");
   json("cache merge all.db --cache merged.db");
   for (const std::string files : {"", " --cache '' --shipped all.db", " --cache merged.db"}) {
     for (const std::string command : {"cache covers", "cache export out.db --for", "bench"}) {
@@ -193,6 +196,7 @@ TEST_F(Tuning, IfNoCandidateIsRightEveryCommandFailsUntilARetunePassesOne) {
   EXPECT_EQ(json("prewarm" + input_, {}, 1)["searches"][0]["status"], "failed");
   EXPECT_EQ(json("prewarm --retune" + input_)["searches"][0]["config"], candidates_[0].text());
   EXPECT_EQ(run("cache covers" + input_).status, 0);
+  EXPECT_EQ(run("cache export mended.db").status, 0);
 }
 
 TEST_F(Tuning, AKernelThatBenchFindsWrongRunsNoMore) {

@@ -165,7 +165,7 @@ TEST(DecodeCompile, DefaultsFitTheirRegistersAndUseTheIntendedInstructions) {
         {"h100", R"({"kv_dtype": "e4m3"})", "cvt.rn.f16x2.e4m3x2"},
         {"h100", R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})", "cvt.rn.f16x2.e4m3x2"},
         {"h100", R"({"depth": 256, "heads": 16})", "griddepcontrol.wait"},
-        {"a100", R"({"kv_dtype": "e4m3", "page": 1, "softcap": 30})", "mul.rn.f16x2"},
+        {"a100", R"({"kv_dtype": "e4m3", "page": 1, "softcap": 30})", "set.eq.u32.f16x2"},
         {"a100", R"({"batch_invariant": true, "depth": 64})", "ldmatrix"},
         {"l40s", R"({"kv_dtype": "e4m3"})", "cvt.rn.f16x2.e4m3x2"},
         {"b200", "{}", "griddepcontrol.wait"},

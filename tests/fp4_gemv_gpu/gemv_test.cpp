@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "driver/stream.h"
+#include "runtime/engine.h"
 #include "templates/problem.h"
 #include "tests/fp4_gemv/harness/instance.h"
 #include "tests/support/gpu.h"
@@ -246,6 +247,28 @@ TEST_F(Fp4GemvEpilogue, AFunctorMayReplaceTheStoreAndSeesEachElementOnce) {
     instance.args.out = fields[1].tensor;
     return instance.check();
   });
+}
+
+// A kernel that fails the tuner's check never runs again, so the check must not fail a right one.
+TEST_F(Fp4GemvEpilogue, TheTunerPassesFunctorsThatGiveNanOverflowOrDependOnOrder) {
+  for (const char* body :
+       {"return sqrtf(v);", "return v * 1e5F;", "if (v > 0) list[atomicAdd(count, 1)] = n; return v;"}) {
+    jobs_.emplace_back([=](Stream stream) -> std::string {
+      GemvInstance instance({.m = 2, .n = 4096, .k = 512, .out_dtype = DType::f16});
+      instance.args.epilogue =
+          Functor("odd", fmt::format("float apply(int m, int n, float v) const {{ {} }}", body))
+              .bind_output("count", instance.arena.integers({0}))
+              .bind_output("list", instance.arena.integers(std::vector(2 * 4096, 0)));
+      const auto problem = Operation<Fp4GemvArgs>::problem(instance.args);
+      Runtime runtime{RuntimeOptions()};
+      detail::Engine& engine = runtime.engine();
+      const driver::Context& context = driver::Context::current();
+      const Verdict verdict =
+          problem->exercise(engine.exercise_setup(context, stream, 0))
+              ->check(*engine.plan(problem, context, Config("family=warp")).launcher, nullptr);
+      return verdict.ok ? "" : body + (": " + verdict.detail);
+    });
+  }
 }
 
 // Each call reads what the one before wrote and overwrites what it read, with nothing between them.

@@ -61,7 +61,7 @@ TEST(Fp8IndexArguments, BadOnesAreRefusedByName) {
   EXPECT_THAT(fault(ragged, [](A a) { a.k.shape[1] = 2; }), HasSubstr("[N, 1, D]"));
   EXPECT_THAT(fault(ragged, [](A a) { a.k_s = {}; }), StartsWith("k_s is absent"));
   EXPECT_THAT(fault(ragged, [](A a) { a.out.strides[0] = 0; }), StartsWith("out has stride 0"));
-  EXPECT_THAT(fault(ragged, [](A a) { a.out.shape[1] = std::int64_t{1} << 31; }),
+  EXPECT_THAT(fault(ragged, [](A a) { a.out.shape[1] = a.out.strides[0] = std::int64_t{1} << 31; }),
               StartsWith("out has 2147483648"));
   EXPECT_THAT(fault(ragged, [](A a) { a.valid_length = {}; }), HasSubstr("pass valid_length"));
   EXPECT_THAT(fault(ragged, [](A a) { a.valid_length.dtype = DType::i64; }),
@@ -72,7 +72,8 @@ TEST(Fp8IndexArguments, BadOnesAreRefusedByName) {
   EXPECT_THAT(fault(ragged, [](A a) { a.max_num_keys = -1; }), StartsWith("max_num_keys is -1"));
   EXPECT_THAT(fault(ragged,
                     [](A a) {
-                      a.q.shape[0] = a.q_s.shape[0] = a.out.shape[0] = a.out.shape[1] = 1 << 20;
+                      a.q.shape[0] = a.q_s.shape[0] = a.out.shape[0] = a.out.shape[1] = a.out.strides[0] =
+                          1 << 20;
                       a.key_starts = a.key_ends = {};
                     }),
               HasSubstr("split the call"));

@@ -135,6 +135,18 @@ TEST_F(Calls, ASearchThatCannotFitAllocatesNothing) {
   EXPECT_EQ(fake::record().allocations, 0);
 }
 
+TEST_F(Calls, TuneModeLeavesHalfOfTheFreeMemory) {
+  const Variable memory("FAKE_CUDA_MEMORY", "1500000000");
+  EXPECT_EQ(prepare(ToyArgs{1 << 29}, tuned).origin(), Origin::tuned);
+  EXPECT_EQ(prepare(ToyArgs{1 << 30, 1}, tuned).origin(), Origin::heuristic);
+}
+
+TEST_F(Calls, GreenContextsAreTunedApartByTheirSmsAndClusters) {
+  for (const auto& [sms, cluster_blocks] : {std::pair{132, 16}, {16, 8}, {16, 2}, {32, 2}, {16, 8}})
+    toy({8}, fake::green_stream(sms, cluster_blocks), tuned);
+  EXPECT_EQ(tuning.counters().tunings, 4);
+}
+
 TEST_F(Calls, ASearchReplacesGuessesInLaterCalls) {
   EXPECT_EQ(prepare(ToyArgs{100}, options).origin(), Origin::heuristic);
   runtime.engine().tune(*toy_problem({8}), driver::Context::current());

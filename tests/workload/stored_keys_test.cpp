@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/engine.h"
 #include "runtime/workload/case.h"
 
 namespace hotforge {
@@ -106,6 +107,18 @@ TEST(StoredKeys, Gemv) {
 TEST(StoredKeys, Merge) {
   expect_variants(kMerge, {{"", "bf16"}, {R"("dtype": "fp32")", "fp32"}});
   expect_buckets(kMerge, {{"", ""}});
+}
+
+TEST(StoredKeys, PinsAndNarrowContexts) {
+  Runtime runtime{RuntimeOptions()};
+  Gpu gpu = known_gpu("h100");
+  const auto key = [&](const char* pins) {
+    return runtime.engine().tuning_key(*problem_of(kMerge, ""), gpu, Config(pins)).variant;
+  };
+  EXPECT_EQ(key(""), "bf16");
+  EXPECT_EQ(key("bn=64 family=fa2"), "bf16 pinned(family=fa2 bn=64)");
+  gpu.cluster_blocks = 2;
+  EXPECT_EQ(key("bn=64"), "bf16 clusters(2) pinned(bn=64)");
 }
 
 TEST(StoredKeys, ConfigsOfEveryFamilyStillApply) {

@@ -56,7 +56,12 @@ extern "C" __global__ void __launch_bounds__(32 * kSettings.warps, 1)
       run_segment(p, worker, agenda, notes_of(worker.warp).segments[__ffs(pending) - 1], ring, inbox);
     }
   }
-  fill_padding(p.attention);
+  if (p.attention.fill_out || p.attention.fill_lse) {
+    // Hidden from the compiler, or it would keep the values that both need in registers all this while.
+    const AttentionParams* hidden = &p.attention;
+    asm volatile("" : "+l"(hidden));
+    fill_padding(*hidden);
+  }
 }
 
 }  // namespace hotforge::attention::decode

@@ -164,7 +164,7 @@ void IndexInstance::place_keys() {
     return;
   }
 
-  const int width = ceil_div(*std::max_element(c.keys.begin(), c.keys.end()), c.page);
+  const int width = batch == 0 ? 0 : ceil_div(*std::max_element(c.keys.begin(), c.keys.end()), c.page);
   std::vector<int> order(1);
   for (const int keys : c.keys) order.resize(order.size() + ceil_div(keys, c.page));
   std::iota(order.begin(), order.end(), 0);
