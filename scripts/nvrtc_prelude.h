@@ -43,6 +43,7 @@ int __any_sync(unsigned lanes, int predicate);
 unsigned __ballot_sync(unsigned lanes, int predicate);
 unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift);
 void __nanosleep(unsigned nanoseconds);
+bool isnan(float value);
 
 #define HF_FOR_ANY_TYPE(declaration) \
   template <class T>                 \

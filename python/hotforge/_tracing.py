@@ -14,18 +14,29 @@ Results = Callable[[Arguments], tuple[Arguments, Any]]
 NATIVE: dict[str, Callable[..., Any]] = {}
 
 
+def _has_torch() -> bool:
+    return "torch" in sys.modules
+
+
+# What torch.compiler.assume_constant_result does. A trace that read sys.modules would fail when an import
+# changed it.
+_has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def traceable(native: Function, positional: tuple[str, ...], results: Results) -> Function:
     """Wraps an operation whose positional parameters have the given names."""
     name = native.__name__
     NATIVE[name] = native
 
     def call(*args: Any, **keywords: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.compiler.is_compiling():
-            return NATIVE[name](*args, **keywords)
-        from hotforge._torch_op import trace
+        if _has_torch():
+            import torch
 
-        return trace(name, positional, results, args, keywords)
+            if torch.compiler.is_compiling():
+                from hotforge._torch_op import trace
+
+                return trace(name, positional, results, args, keywords)
+        return NATIVE[name](*args, **keywords)
 
     call.__name__ = call.__qualname__ = name
     call.__module__, call.__doc__ = "hotforge", native.__doc__

@@ -16,7 +16,7 @@ CacheCounts public_counts(const cache::Counts& counts) {
 detail::KernelStore& own_kernels() { return Runtime::global().engine().kernels(); }
 
 void keep_only(const Workload& workload, const Deployment& deployment, cache::ExportOptions& options) {
-  deploy::Site site(deployment);
+  deploy::Site site(deployment, Mode::frozen);
   const std::vector<deploy::Reached> buckets = deploy::buckets_of(workload);
   const deploy::Needs needs = needs_of(site, buckets, deploy::Choice::best);
   require_right_kernels(site, needs);

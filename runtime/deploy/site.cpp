@@ -10,8 +10,8 @@
 namespace hotforge::deploy {
 namespace {
 
-RuntimeOptions compiling(RuntimeOptions options) {
-  options.mode = Mode::compile;
+RuntimeOptions in_mode(RuntimeOptions options, Mode mode) {
+  options.mode = mode;
   return options;
 }
 
@@ -39,8 +39,8 @@ std::optional<LocalGpu> local_gpu(int device) {
   return LocalGpu{ordinal, driver::describe_device(ordinal)};
 }
 
-Site::Site(const Deployment& deployment)
-    : runtime(compiling(runtime_of(deployment).engine().options())),
+Site::Site(const Deployment& deployment, Mode mode)
+    : runtime(in_mode(runtime_of(deployment).engine().options(), mode)),
       engine(runtime.engine()),
       pins(deployment.pins) {
   if (deployment.device < -1) refuse("device is {}; GPUs are numbered from 0", deployment.device);
@@ -145,7 +145,7 @@ std::vector<Trial> public_trials(const std::vector<cache::Trial>& trials) {
 }  // namespace hotforge::deploy
 
 hotforge::Coverage hotforge::coverage(const Workload& workload, const Deployment& deployment) {
-  deploy::Site site(deployment);
+  deploy::Site site(deployment, Mode::frozen);
   // A call does without a shipped file that it cannot open, and then this machine's own cache would pass for
   // it.
   for (const std::string& file : site.engine.cache().files().shipped) {

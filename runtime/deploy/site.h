@@ -27,12 +27,13 @@ std::optional<LocalGpu> local_gpu(int device);
 
 struct Site {
   /// With a target, leaves the driver alone. Throws ErrorKind::unavailable if there is neither one nor a GPU.
-  explicit Site(const Deployment& deployment);
+  /// A frozen one only reads: it neither compiles nor repairs.
+  explicit Site(const Deployment& deployment, Mode mode = Mode::compile);
 
   /// Works on this GPU, if it is the target.
   void offer(const std::optional<LocalGpu>& here);
 
-  /// On the deployment's files, but free to compile, and with nothing in memory that the files lack.
+  /// On the deployment's files, but in its own mode, and with nothing in memory that the files lack.
   Runtime runtime;
   detail::Engine& engine;
   Config pins;

@@ -124,6 +124,7 @@ void for_each_bucket(const Case& item,
   if (item.limits.empty()) return;
 
   Json object = write_case(*item.problem, item.id);
+  const int bound = object.value("max_keys", 0);
   object.erase("max_keys");
   std::set<std::string> seen{identity(*item.problem)};
   const auto visit_with = [&](const char* key, Json value) {
@@ -144,7 +145,7 @@ void for_each_bucket(const Case& item,
     return;
   }
   const int most_tokens = item.limits.at("tokens");
-  const int most_keys = item.limits.at("keys");
+  const int most_keys = std::max(item.limits.at("keys"), bound);
   for (const int sequences : ladder(1, item.limits.at("sequences"))) {
     for (const int longest : ladder(1, most_tokens)) {
       const auto full =

@@ -32,6 +32,7 @@ Tensor any_view() {
 
 std::multiset<const char*> bytes_of(const Tensor& view) {
   std::vector<const char*> bytes;
+  bytes.reserve(size_of(view.dtype));
   for (int i = 0; i < size_of(view.dtype); ++i) bytes.push_back(static_cast<const char*>(view.data) + i);
   for (int i = 0; i < view.rank; ++i) {
     for (const char* byte : std::exchange(bytes, {})) {

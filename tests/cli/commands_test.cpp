@@ -122,6 +122,16 @@ TEST_F(Commands, PrewarmCompilesOnceWhateverTheMode) {
   EXPECT_THAT(mistyped.err, HasSubstr("absent.db does not exist"));
 }
 
+TEST_F(Commands, CoversAndExportLeaveADamagedCacheAsItIs) {
+  write_workload(4);
+  json("prewarm w.json --target h100");
+  fs::resize_file(cache_, fs::file_size(cache_) / 2);
+  const std::string before = read_file(cache_);
+  EXPECT_EQ(run("cache covers w.json --target h100").status, 1);
+  EXPECT_EQ(run("cache export out.db --for w.json --target h100").status, 1);
+  EXPECT_TRUE(read_file(cache_) == before);
+}
+
 TEST_F(Commands, PrewarmFailsIfTheDiskDoesNotTakeItsKernels) {
   write_workload(2);
   json("prewarm w.json --target h100 --case gemv1");

@@ -276,6 +276,18 @@ def test_new_keys_are_kept_as_far_as_their_sequence_has_room(device):
     assert same_bits(caches, batch.pages())
 
 
+def test_queries_keep_their_positions_when_later_new_keys_are_dropped(device):
+    batch = Batch(device, [2, 3], [ROOM, 7])
+    q, k, v = (
+        torch.stack([torch.cat([rows[0][-2:], rows[0][:1]]), rows[1][-3:]])
+        for rows in (batch.q, batch.k, batch.v)
+    )
+    options = {"cache_seqlens": batch.ints([ROOM - 2, 4]), "page_table": batch.table, "causal": True}
+    out = flash_attn_with_kvcache(q, *batch.pages([ROOM - 2, 4]), k, v, **options)
+    batch.check(torch.cat([out[0, :2], out[1]]), causal=True)
+    assert not out[0, 2].any()
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_what_the_attention_refuses_is_refused_before_the_append(device, compiled):
     batch = Batch(device, [1, 1], [9, 5])

@@ -47,6 +47,13 @@ def test_the_compiler_orders_a_call_with_other_uses_of_a_functors_tensors(gemv):
     assert [each.item() for each in (*layer(), read, written)] == [3, 4, 3, 3]
 
 
+def test_a_trace_does_not_read_the_table_of_modules(gemv):
+    functor = holding(hotforge.Functor("copy", "int unused;"), [torch.ones(1, 1)])
+    guards = torch._dynamo.explain(lambda: gemv(functor))().out_guards
+    assert guards
+    assert not [guard.name for guard in guards if ".modules" in guard.name]
+
+
 def test_a_newly_bound_number_reaches_the_graph_as_an_argument(gemv):
     functor, graphs = hotforge.Functor("copy", "int unused;"), []
     layer = torch.compile(

@@ -185,6 +185,14 @@ def test_a_mask_that_a_layer_edits_in_place_is_honoured(device):
     assert_as_close(*(model(tokens[:, :20], mask).logits.float() for model in models))
 
 
+def test_a_layer_with_no_mask_keeps_its_own_window(device):
+    q, k, v = torch.randn(3, 1, 2, 40, 64, device=device).bfloat16()
+    attention = transformers.AttentionInterface()["hotforge"]
+    out, _ = attention(None, q, k, v, None, is_causal=True, sliding_window=8)
+    expected, _ = plain.attend(*(each[0].transpose(0, 1) for each in (q, k, v)), causal=True, window=(7, 0))
+    torch.testing.assert_close(out[0].float(), expected.float(), atol=2e-2, rtol=2e-2)
+
+
 def test_a_mask_moves_between_devices_without_being_written_out():
     mask = make_mask(
         batch_size=2, q_length=9, kv_length=9, q_offset=0, allow_is_causal_skip=True,

@@ -169,6 +169,14 @@ TEST(WorkloadLimits, ReachEveryBatchWithinThem) {
   }));
 }
 
+TEST(WorkloadLimits, ReachTheCasesOwnBoundOnKeys) {
+  Json object = Json::parse(R"({"op": "attention", "heads": 8, "depth": 64, "batch": [[1, 1, 150]],
+      "max_keys": 131072, "limits": {"sequences": 1, "tokens": 8, "keys": 512}})");
+  const std::set<std::string> reached = identities(Workload::parse(file_of(object.dump())));
+  object["batch"][0][1] = 8;
+  EXPECT_TRUE(reached.contains(identity_of(object)));
+}
+
 TEST(WorkloadLimits, ReachEveryCountOfRows) {
   Json object{{"op", "fp4_gemv"}, {"n", 256}, {"k", 512}, {"limits", {{"m", 100}}}};
   const std::set<std::string> reached = identities(Workload::parse(file_of(object.dump())));

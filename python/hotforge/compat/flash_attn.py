@@ -315,6 +315,12 @@ def flash_attn_with_kvcache(
         zeros = q.new_zeros(batch, dtype=torch.int32)
         zeros = _rehearse(_rows(q), _rows(k_cache), _rows(v_cache), q_lengths=zeros, **_with_rows(options))
         options["kv_lengths"] = append(k_cache, v_cache, k, v, cache_seqlens + zeros, *places)
+        if causal or attention_chunk or "window" in options or alibi_slopes is not None:
+            # Queries are placed back from the last key, so one goes with each key that was dropped.
+            queries = q.shape[1] if cu_seqlens_q is None else cu_seqlens_q.diff()
+            new_keys = k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
+            dropped = cache_seqlens + new_keys - options["kv_lengths"]
+            options["q_lengths"], options["fill_out"] = (queries - dropped).clamp(min=0), True
     return _attend(q, k_cache, v_cache, options)
 
 

@@ -63,6 +63,7 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
@@ -77,6 +78,7 @@ def _attention(
     mask, causal, window, keys = attention_mask, False, None, key.shape[2]
     if mask is None:
         causal = bool(is_causal)
+        window = (sliding_window - 1, sliding_window - 1) if sliding_window else None
     elif (
         isinstance(mask, LazyMask)
         and mask.pattern.values is None
