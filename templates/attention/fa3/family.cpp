@@ -151,6 +151,7 @@ jit::Source source(const AttentionProblem& problem, const Gpu& /*gpu*/, const Co
   const int last_steps = (ceil_div(v.depth, 16) - 1) % steps + 1;
   return write_variant("attention_fa3", problem)
       .include("templates/attention/fa3/layout.cuh")
+      .flag("kPromptsOnly", v.prompts_only)
       .wgmma(v.dtype, {{s.bn, steps}, {s.bn, last_steps}, {round_up(v.value_depth, 16), s.bn / 16}})
       .declare(fmt::format(
           "constexpr fa3::Settings kSettings{{\n"
