@@ -34,8 +34,11 @@ HF_INLINE void prefetch_q(const Params& p, const Item& item) {
 /// balance the blocks worse; later, the tensor cores would wait.
 HF_INLINE void schedule_and_load_k(const Params& p) {
   // A launch that is only for prompts often has none, and looking is quicker than drawing every index.
-  if (kPromptsOnly && !any_sequence(p.attention, [](const Sequence& s) { return s.queries != 0; }))
+  // `fewest_queries` is never zero there, but NVRTC 12.3 spills registers without the test.
+  if (kPromptsOnly && p.attention.fewest_queries != 0 &&
+      !any_sequence(p.attention, [](const Sequence& s) { return s.queries != 0; })) {
     return publish(0, Item{});
+  }
   ptx::Ring<kSettings.stages> ring;
   u32 count = 0;
   Dispenser dispenser(p);
