@@ -27,7 +27,7 @@ find_path(HOTFORGE_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda
 
 include(cmake/bundle.cmake)
 include(cmake/layer.cmake)
-foreach(layer base driver jit cache templates tuner runtime cli)
+foreach(layer base driver jit cache framework tuner runtime ops cli)
   add_subdirectory(${layer})
 endforeach()
 include(cmake/install.cmake)

@@ -22,6 +22,7 @@ test: configure
 
 lint: all
 	@scripts/apt.sh clang-format-14 clang-tidy-22
+	cmake --build --preset default -j $(JOBS) --target hotforge_package
 	.deps/bin/python scripts/lint.py
 
 bundle:

@@ -23,6 +23,8 @@ constexpr std::size_t kMaxName = 64;
 // Drops what editors add, so that the same code has the same cache key however it was saved.
 std::string normalised(std::string_view source) {
   if (source.starts_with("\xEF\xBB\xBF")) source.remove_prefix(3);
+  // Python makes its functors anew at each call.
+  if (source.find('\r') == std::string_view::npos) return std::string(source);
   std::string result;
   for (std::size_t i = 0; i < source.size(); ++i) {
     if (source.substr(i, 2) != "\r\n") result += source[i] == '\r' ? '\n' : source[i];

@@ -118,7 +118,8 @@ void expect_distinct(std::string_view name, const Tensor& tensor) {
   }
 }
 
-void Written::compare(std::string_view name, const Tensor& other, bool may_be_same) const {
+void Written::compare(std::string_view name, const Tensor& other) const {
+  const bool may_be_same = std::ranges::find(may_be_, name) != may_be_.end();
   if ((may_be_same && same_view(tensor_, other)) || !overlap(tensor_, other)) return;
   refuse("{} is {} at {}, and shares memory with {}, {} at {}; give {} its own memory{}", name_,
          describe(tensor_), tensor_.data, name, describe(other), other.data, name_,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "hotforge/tensor.h"
@@ -39,23 +40,22 @@ struct Extent {
 /// A tensor that a launch writes, to check the launch's other tensors against. Any of them may be absent.
 class Written {
  public:
-  Written(std::string_view name, const Tensor& tensor) : name_(name), tensor_(tensor), extent_(tensor) {}
+  /// `may_be` names the inputs that may be updated in place: the very same view of one passes.
+  Written(std::string_view name, const Tensor& tensor, std::span<const std::string_view> may_be = {})
+      : name_(name), tensor_(tensor), extent_(tensor), may_be_(may_be) {}
 
   /// Passes over the written tensor's own argument, so that all of a call's can be checked in turn.
   void expect_apart(std::string_view name, const Tensor& other) const {
-    if (extent_.end != 0 && &other != &tensor_ && extent_.meets(Extent(other))) compare(name, other, false);
-  }
-  /// For an input that may be updated in place: the very same view passes too.
-  void expect_apart_or_same(std::string_view name, const Tensor& other) const {
-    if (extent_.meets(Extent(other))) compare(name, other, true);
+    if (extent_.end != 0 && &other != &tensor_ && extent_.meets(Extent(other))) compare(name, other);
   }
 
  private:
-  void compare(std::string_view name, const Tensor& other, bool may_be_same) const;
+  void compare(std::string_view name, const Tensor& other) const;
 
   std::string_view name_;
   const Tensor& tensor_;
   Extent extent_;
+  std::span<const std::string_view> may_be_;
 };
 
 }  // namespace hotforge

@@ -3,8 +3,8 @@
 import math
 from html import escape
 
+from bench.comparison import OTHER_RUN, others, ours, speedup
 from bench.results import Record
-from bench.standing import OTHER_RUN, others, ours, speedup
 
 WIDTH, ROW, TOP = 840, 18, 66
 PLOT_LEFT, PLOT_RIGHT = 230, 630
@@ -18,18 +18,18 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
 def draw(cases: dict[str, Record], gpu: str) -> str:
     """The scale is logarithmic, so that a loss is as long as the win that would undo it."""
     # A case with no peer has nothing to draw. One in which hotforge failed keeps its row.
-    standings = {
+    speedups = {
         case_id: speedup(record)
         for case_id, record in cases.items()
         if others(record).keys() - {"floor"} or ours(record) is None
     }
-    ratios = [standing[0] for standing in standings.values() if standing]
+    ratios = [best[0] for best in speedups.values() if best]
     low, high = math.log(min([0.8, *ratios])), math.log(max([1.25, *ratios]))
 
     def x(ratio: float) -> float:
         return PLOT_LEFT + (PLOT_RIGHT - PLOT_LEFT) * (math.log(ratio) - low) / (high - low)
 
-    bottom = TOP + ROW * len(standings)
+    bottom = TOP + ROW * len(speedups)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 36}" width="{WIDTH}" '
         'font-family="sans-serif" font-size="12" fill="#222">',
@@ -46,13 +46,13 @@ def draw(cases: dict[str, Record], gpu: str) -> str:
             last_tick, colour = x(tick), "#222" if tick == 1 else "#ddd"
             parts.append(f'<path d="M{x(tick):.1f} {TOP - 4}V{bottom}" stroke="{colour}"/>')
             parts.append(_text(x(tick), TOP - 10, f"{tick:.3g}x", 'text-anchor="middle"'))
-    for row, (case_id, standing) in enumerate(standings.items()):
+    for row, (case_id, best) in enumerate(speedups.items()):
         y = TOP + ROW * row
         parts.append(_text(12, y + 13, case_id))
-        if standing is None:
+        if best is None:
             parts.append(_text(PLOT_RIGHT + 14, y + 13, "no result", f'fill="{SLOWER}"'))
             continue
-        ratio, peer = standing
+        ratio, peer = best
         left, right = sorted((x(1), x(ratio)))
         fill = f'fill="{FASTER if ratio >= 1 else SLOWER}"'
         parts.append(

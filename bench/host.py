@@ -31,10 +31,12 @@ def python_call(wanted: Callable[[str], bool]) -> Record:
     """Small calls that allocate their output, never synchronised within a round."""
     q, k, v = (torch.randn(1, 128, 8, 128, dtype=torch.bfloat16) for _ in range(3))
     qt, kt, vt = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    caches, lengths = torch.empty(2, *k.shape, dtype=k.dtype).unbind(), torch.zeros(1, dtype=torch.int32)
     sdpa = torch.nn.functional.scaled_dot_product_attention
     calls: dict[str, Callable[[], object]] = {
         "hotforge": lambda: hotforge.flash_attention(q, k, v, causal=True),
         "hotforge/drop_in": lambda: flash_attn_func(q, k, v, causal=True),
+        "hotforge/append_kv": lambda: hotforge.append_kv(k, v, caches[0], caches[1], lengths),
         "cudnn": lambda: sdpa(qt, kt, vt, is_causal=True),
     }
     calls = {name: call for name, call in calls.items() if wanted(name.partition("/")[0])}
@@ -46,8 +48,9 @@ def python_call(wanted: Callable[[str], bool]) -> Record:
     finally:
         torch.set_default_device("cuda")
     times = {name: {"us": round(statistics.median(r[name] for r in rounds), 2)} for name in calls}
-    if drop_in := times.pop("hotforge/drop_in", None):
-        times["hotforge"]["drop_in_us"] = drop_in["us"]
+    for name in ("drop_in", "append_kv"):
+        if other := times.pop(f"hotforge/{name}", None):
+            times["hotforge"][f"{name}_us"] = other["us"]
     return {"times": times}
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bench import FOLDER, chart, results, tuning
+from bench.comparison import LABELS, OTHER_RUN, Figure, others, ours, speedup
 from bench.results import Record, Results
-from bench.standing import LABELS, OTHER_RUN, Figure, others, ours, speedup
 
 BEGIN = "<!-- Written by `python3 -m bench.report`, down to the next such comment. -->"
 END = "<!-- End of what bench.report writes. -->"
@@ -28,6 +28,7 @@ HOST_ROWS = [
     ("host/startup", "first_call_warm_us", "First call in a later process (ms)", 1000),
     ("host/python", "us", "Python call (µs)", 1),
     ("host/python", "drop_in_us", "Python call of `flash_attn_func` (µs)", 1),
+    ("host/python", "append_kv_us", "Python call of `append_kv` (µs)", 1),
     ("host/startup", "one_call_us", "C++ call (µs)", 1),
     ("host/startup", "prepared_us", "C++ call of a prepared plan (µs)", 1),
     ("host/startup", "bare_launch_us", "Bare launch of an empty kernel (µs)", 1),
@@ -56,15 +57,13 @@ def _cells(us: float | None, figures: dict[str, Figure], names: list[str], unit:
 
 
 def _verdicts(record: Record) -> list[str]:
-    us, standing, target = ours(record), speedup(record), record["target_us"]
+    us, best, target = ours(record), speedup(record), record["target_us"]
     if us is None:
         return [""] * 4
     # FLOPs mean little for a case that has a read floor, and bytes for one that has none.
     bound = "floor" in others(record) and record["flops"] < 50 * record["bytes"]
     rate = f"{record['bytes'] / us / 1e6:.2f} TB/s" if bound else f"{record['flops'] / us / 1e6:.0f} TFLOP/s"
-    ratio = (
-        f"{standing[0]:.3f}x{standing[1].mark}{'' if standing[0] >= 1 else ' **slower**'}" if standing else ""
-    )
+    ratio = f"{best[0]:.3f}x{best[1].mark}{'' if best[0] >= 1 else ' **slower**'}" if best else ""
     goal = f"{target:.1f} {'met' if us <= target else '**missed**'}" if target else ""
     return [rate, ratio, goal, record["times"]["hotforge"].get("origin", "")]
 
@@ -81,12 +80,12 @@ def _group(title: str, cases: dict[str, Record]) -> list[str]:
     ]
     header = ["case", "hotforge", *_labels(names), "rate", "over best peer", "target", "config"]
     parts = [f"### {title}", _table(header, rows)]
-    standings = [standing for record in cases.values() if (standing := speedup(record))]
-    if len(standings) > 1:
-        mean = statistics.geometric_mean(ratio for ratio, _ in standings)
-        mark = max(peer.mark for _, peer in standings)
+    speedups = [best for record in cases.values() if (best := speedup(record))]
+    if len(speedups) > 1:
+        mean = statistics.geometric_mean(ratio for ratio, _ in speedups)
+        mark = max(peer.mark for _, peer in speedups)
         parts.append(
-            f"Geometric mean of {len(standings)} of {len(cases)} cases: {mean:.3f}x{mark} the best peer."
+            f"Geometric mean of {len(speedups)} of {len(cases)} cases: {mean:.3f}x{mark} the best peer."
         )
     for case_id, record in cases.items():
         if us := ours(record, "sustained_us"):

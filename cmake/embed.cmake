@@ -4,13 +4,11 @@ list(SORT headers)
 set(entries "")
 foreach(header IN LISTS headers)
   file(READ ${ROOT}/${header} text)
-  string(APPEND entries "    {\"${header}\"sv, R\"hotforge(${text})hotforge\"sv},\n")
+  string(APPEND entries "    {\"${header}\", R\"hotforge(${text})hotforge\"},\n")
 endforeach()
-file(WRITE ${OUTPUT} "#include \"templates/embedded.h\"
-using namespace std::string_view_literals;
-std::span<const hotforge::EmbeddedFile> hotforge::embedded_templates() {
-  static constexpr EmbeddedFile files[] = {
+file(WRITE ${OUTPUT} "#include \"framework/embedded.h\"
+std::vector<hotforge::jit::Header> hotforge::embedded_templates() {
+  return {
 ${entries}  };
-  return files;
 }
 ")

@@ -23,7 +23,7 @@
   X(MemcpyHtoDAsync, 3020) X(MemcpyDtoHAsync, 3020) X(MemcpyDtoDAsync, 3020)                          \
   X(ModuleLoadData, 2000) X(ModuleUnload, 2000) X(ModuleGetFunction, 2000) X(FuncSetAttribute, 9000)  \
   X(LaunchKernel, 4000) X(LaunchKernelEx, 11060) X(TensorMapEncodeTiled, 12000)                       \
-  X(OccupancyMaxActiveBlocksPerMultiprocessor, 6050) X(OccupancyMaxActiveClusters, 11070)             \
+  X(OccupancyMaxActiveBlocksPerMultiprocessor, 6050)                                                  \
   X(StreamCreate, 2000) X(StreamDestroy, 4000) X(StreamSynchronize, 2000) X(StreamGetId, 12000)       \
   X(StreamBeginCapture, 10010) X(StreamEndCapture, 10000) X(StreamGetCaptureInfo, 11030)              \
   X(ThreadExchangeStreamCaptureMode, 10010) X(GraphInstantiateWithFlags, 11040)                       \

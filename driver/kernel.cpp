@@ -4,60 +4,30 @@
 #include "driver/api.h"
 
 namespace hotforge::driver {
-namespace {
-
-/// A launch as cuLaunchKernelEx takes it. It points into itself.
-struct Launch {
-  Launch(const Grid& grid, int shared_bytes, Stream stream)
-      : config{grid.blocks[0],
-               grid.blocks[1],
-               grid.blocks[2],
-               grid.threads,
-               1,
-               1,
-               static_cast<unsigned>(shared_bytes),
-               stream,
-               attributes.data(),
-               0} {}
-  Launch(const Launch&) = delete;
-  Launch& operator=(const Launch&) = delete;
-
-  CUlaunchAttributeValue& add(CUlaunchAttributeID id) {
-    CUlaunchAttribute& attribute = attributes[config.numAttrs++];
-    attribute.id = id;
-    return attribute.value;
-  }
-  void set_cluster(unsigned blocks) {
-    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {blocks, 1, 1};
-  }
-
-  std::array<CUlaunchAttribute, 2> attributes{};
-  CUlaunchConfig config;
-};
-
-}  // namespace
 
 void Kernel::launch(const Grid& grid, Stream stream, const void* params) const {
   void* argument = const_cast<void*>(params);
-  CUresult result = CUDA_SUCCESS;
-  if (grid.cluster == 1 && !grid.programmatic) {
-    result = cu().LaunchKernel(handle_, grid.blocks[0], grid.blocks[1], grid.blocks[2], grid.threads, 1, 1,
-                               shared_bytes_, stream, &argument, nullptr);
-  } else {
-    Launch launch(grid, shared_bytes_, stream);
-    if (grid.cluster != 1) launch.set_cluster(grid.cluster);
-    if (grid.programmatic) {
-      launch.add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
-          .programmaticStreamSerializationAllowed = 1;
-    }
-    result = cu().LaunchKernelEx(&launch.config, handle_, &argument, nullptr);
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (grid.cluster != 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {grid.cluster, 1, 1};
   }
+  if (grid.programmatic && can_overlap_) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  const auto [x, y, z] = grid.blocks;
+  const auto shared = static_cast<unsigned>(shared_bytes_);
+  const CUlaunchConfig config{x, y, z, grid.threads, 1, 1, shared, stream, attributes.data(), count};
+  const CUresult result = count != 0 ? cu().LaunchKernelEx(&config, handle_, &argument, nullptr)
+                                     : cu().LaunchKernel(handle_, x, y, z, grid.threads, 1, 1, shared, stream,
+                                                         &argument, nullptr);
   if (result != CUDA_SUCCESS) [[unlikely]] {
     fail(ErrorKind::cuda,
          "a launch of {} x {} x {} blocks of {} threads (clusters of {}, {} bytes of shared memory) failed: "
          "{}{}",
-         grid.blocks[0], grid.blocks[1], grid.blocks[2], grid.threads, grid.cluster, shared_bytes_,
-         explain(result),
+         x, y, z, grid.threads, grid.cluster, shared, explain(result),
          result == CUDA_ERROR_INVALID_HANDLE ? "; pass a stream of the device that holds the tensors"
          : result == CUDA_ERROR_INVALID_CLUSTER_SIZE
              ? "; prepare the plan while the stream's green context is current"
@@ -70,18 +40,6 @@ int Kernel::blocks_per_sm(int threads) const {
   int blocks = 0;
   HOTFORGE_CU(OccupancyMaxActiveBlocksPerMultiprocessor, &blocks, handle_, threads, shared_bytes_);
   return blocks;
-}
-
-int Kernel::resident_clusters(const Grid& grid) const {
-  const CallScope scope;
-  Launch launch(grid, shared_bytes_, nullptr);
-  launch.set_cluster(grid.cluster);
-  // The driver wants a whole number of clusters, and the answer does not depend on how many.
-  launch.config.gridDimX = grid.cluster;
-  launch.config.gridDimY = launch.config.gridDimZ = 1;
-  int clusters = 0;
-  HOTFORGE_CU(OccupancyMaxActiveClusters, &clusters, handle_, &launch.config);
-  return clusters;
 }
 
 Module::Module(std::string_view cubin, std::string_view compiler) {
@@ -123,7 +81,7 @@ Kernel Module::kernel(const char* name, int shared_bytes) const {
   // Allows clusters of more than 8 blocks.
   if (gpu.arch >= 90)
     HOTFORGE_CU(FuncSetAttribute, function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
-  return {function, shared_bytes};
+  return {function, shared_bytes, gpu.arch >= 90};
 }
 
 }  // namespace hotforge::driver

@@ -18,8 +18,8 @@ struct Grid {
   unsigned threads = 1;
   /// Blocks in a cluster, along x.
   unsigned cluster = 1;
-  /// Lets the kernel start before the previous one on the stream ends (SM90 and later). The kernel must
-  /// then call ptx::wait_for_previous_kernel() before it touches global memory.
+  /// Lets the kernel start before the previous one on the stream ends, where the GPU can (SM90 and later).
+  /// The kernel must then call ptx::wait_for_previous_kernel() before it touches global memory.
   bool programmatic = false;
 };
 
@@ -27,17 +27,17 @@ struct Grid {
 class Kernel {
  public:
   Kernel() = default;
-  Kernel(CUfunc_st* handle, int shared_bytes) : handle_(handle), shared_bytes_(shared_bytes) {}
+  Kernel(CUfunc_st* handle, int shared_bytes, bool can_overlap)
+      : handle_(handle), shared_bytes_(shared_bytes), can_overlap_(can_overlap) {}
 
   void launch(const Grid& grid, Stream stream, const void* params) const;
   /// How many blocks of `threads` one SM holds at once.
   [[nodiscard]] int blocks_per_sm(int threads) const;
-  /// How many of the grid's clusters the GPU holds at once.
-  [[nodiscard]] int resident_clusters(const Grid& grid) const;
 
  private:
   CUfunc_st* handle_ = nullptr;
   int shared_bytes_ = 0;
+  bool can_overlap_ = false;
 };
 
 /// A cubin loaded into the current context. Loading is safe during stream capture.

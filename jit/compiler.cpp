@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "base/parallel.h"
 #include "jit/nvrtc.h"
 
 namespace hotforge::jit {
@@ -150,20 +149,6 @@ Compiled Compiler::compile(const Source& source, const Options& options) const {
   }
   compiled.report = read_report(compiled.log);
   return compiled;
-}
-
-std::vector<Outcome> Compiler::compile_all(std::span<const Source> sources, const Options& options,
-                                           int threads) const {
-  std::vector<Outcome> outcomes(sources.size());
-  const auto compile_one = [&](std::size_t i) {
-    try {
-      outcomes[i].compiled = compile(sources[i], options);
-    } catch (const Error&) {
-      outcomes[i].error = std::current_exception();
-    }
-  };
-  parallel_for(sources.size(), compile_one, threads);
-  return outcomes;
 }
 
 std::string listing(const Source& source) {

@@ -1,9 +1,7 @@
 // CUDA C++ to cubins, through NVRTC.
 #pragma once
 
-#include <exception>
 #include <memory>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,23 +30,9 @@ struct Compiled {
   Report report;
 };
 
-/// One of many compiles. `compiled` is empty if `error` is set.
-struct Outcome {
-  Compiled compiled;
-  std::exception_ptr error;
-};
-
-/// Immutable, cheap to copy and thread-safe. Only compile() and compile_all() load NVRTC.
+/// Immutable, cheap to copy and thread-safe. Only compile() loads NVRTC.
 class Compiler {
  public:
-  /// Takes a range of anything with a `name` and a `text`, such as embedded_templates(), and copies them.
-  template <class Files>
-  static Compiler from_files(const Files& files) {
-    std::vector<Header> headers;
-    headers.reserve(std::size(files));
-    for (const auto& file : files) headers.push_back({std::string(file.name), std::string(file.text)});
-    return Compiler(std::move(headers));
-  }
   /// Reads every .cuh file under a `templates` folder, now, as "templates/" and its path within.
   static Compiler from_folder(const std::string& folder);
   explicit Compiler(std::vector<Header> templates);
@@ -61,11 +45,6 @@ class Compiler {
 
   /// Throws ErrorKind::compile with the log and the source line, or ErrorKind::unavailable.
   [[nodiscard]] Compiled compile(const Source& source, const Options& options) const;
-
-  /// Compiles on up to `threads` threads, by default one for each core that the process may use.
-  /// Outcomes are in the order of the sources.
-  [[nodiscard]] std::vector<Outcome> compile_all(std::span<const Source> sources, const Options& options,
-                                                 int threads = 0) const;
 
  private:
   struct Templates;

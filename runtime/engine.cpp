@@ -74,7 +74,7 @@ const PlanState& Engine::plan(std::shared_ptr<const Problem> problem, const driv
   if (!state.resolution.warning.empty()) log::warn_once(state.resolution.warning);
   if (log::enabled(log::Level::info)) {
     log::write(log::Level::info,
-               fmt::format("{} {}, sizes {}: {} ({})", problem->op(), problem->variant(),
+               fmt::format("{} {}, sizes {}: {} ({})", problem->operation().name, problem->variant(),
                            problem->bucket().text(), config.text(), to_string(state.resolution.origin)));
   }
   state.problem = std::move(problem);
@@ -107,7 +107,7 @@ const PlanState& Engine::plan_call(const CallKey& key, const void* args, const C
     return *found.plan;
 
   const Config pins = with_family(call_pins, key.family);
-  const std::shared_ptr<const Problem> problem = key.problem(args);
+  const std::shared_ptr<const Problem> problem = key.operation->problem(args);
   if (observer_) observer_(*problem);
 
   const bool untuned = wants_tuning(*problem, context.gpu, pins);
@@ -116,7 +116,8 @@ const PlanState& Engine::plan_call(const CallKey& key, const void* args, const C
     // The caller's other threads, and other processes, may need the rest meanwhile.
     const tuner::SearchResult result = tune(*problem, context, pins, {.memory_share = 0.5});
     if (!result.has_winner() && try_resolve(*problem, context.gpu, pins)) {
-      log::warn_once(fmt::format("{} {} runs untuned: {}", problem->op(), problem->variant(), result.detail));
+      log::warn_once(fmt::format("{} {} runs untuned: {}", problem->operation().name, problem->variant(),
+                                 result.detail));
     }
   }
   do {
@@ -126,8 +127,7 @@ const PlanState& Engine::plan_call(const CallKey& key, const void* args, const C
   return *found.plan;
 }
 
-ExerciseSetup Engine::exercise_setup(const driver::Context& context, Stream stream,
-                                     std::size_t rotate_bytes) {
+TestSetup Engine::test_setup(const driver::Context& context, Stream stream, std::size_t rotate_bytes) {
   const auto load = [this, &context](const jit::Source& source) -> const driver::Module& {
     return kernels_.load(*kernels_.get(source, context.gpu), context);
   };

@@ -10,11 +10,11 @@
 
 #include "cache/cache.h"
 #include "driver/context.h"
+#include "framework/operation.h"
 #include "hotforge/runtime.h"
 #include "runtime/kernel_store.h"
 #include "runtime/plan_table.h"
 #include "runtime/scratch.h"
-#include "templates/problem.h"
 #include "tuner/search.h"
 
 namespace hotforge::detail {
@@ -37,7 +37,6 @@ class PlanState {
   Resolution resolution;
   const driver::Context* context = nullptr;
   BinaryPtr binary;
-  /// A LauncherFor the operation's arguments.
   std::unique_ptr<const Launcher> launcher;
   std::size_t workspace_bytes = 0;
   ScratchPool* scratch = nullptr;
@@ -70,8 +69,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
                      cache::Snapshot* snapshot = nullptr);
   /// The best config whose binary is in a cache, which is what frozen mode runs.
   std::optional<Resolution> resolve_cached(const Problem& problem, const Gpu& gpu, const Config& pins = {});
-  /// Whether resolve()'s config is in a cache, so that a call compiles nothing.
-  bool is_cached(const Problem& problem, const Gpu& gpu, const Config& pins = {});
 
   /// Searches and stores the winner, unless a cache holds one and this is no retune. Searches on one GPU take
   /// turns, and so do processes that search for one key. A retune resumes only Cache::own_trials().
@@ -90,9 +87,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const PlanState& plan_call(const CallKey& key, const void* args, const Config& pins,
                              std::optional<Stream> stream);
 
-  /// For Problem::exercise(), which must run with `context` current.
-  ExerciseSetup exercise_setup(const driver::Context& context, Stream stream,
-                               std::size_t rotate_bytes = tuner::kRotateBytes);
+  /// For Problem::test_inputs(), which must run with `context` current.
+  TestSetup test_setup(const driver::Context& context, Stream stream,
+                       std::size_t rotate_bytes = tuner::kRotateBytes);
 
   /// `observer` sees the problem of each call that has no plan yet, before that can fail. It may see one
   /// twice, and on several threads at once. Set it before the first call.

@@ -5,14 +5,14 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/parallel.h"
-#include "templates/embedded.h"
+#include "framework/embedded.h"
 
 namespace hotforge::detail {
 
 const jit::Compiler& KernelStore::compiler() {
   const std::lock_guard lock(compiler_mutex_);
   if (!compiler_) {
-    compiler_ = options_.templates.empty() ? jit::Compiler::from_files(embedded_templates())
+    compiler_ = options_.templates.empty() ? jit::Compiler(embedded_templates())
                                            : jit::Compiler::from_folder(options_.templates);
   }
   return *compiler_;

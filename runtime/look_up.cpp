@@ -80,7 +80,8 @@ cache::TuningKey Engine::tuning_key(const Problem& problem, const Gpu& gpu, cons
   std::string variant = problem.variant();
   if (gpu.cluster_blocks < kMaxClusterBlocks) variant += fmt::format(" clusters({})", gpu.cluster_blocks);
   if (!pins.empty()) variant += " pinned(" + pins.text() + ")";
-  return {std::string(problem.op()), variant, problem.bucket().text(), gpu, kernels_.compiler().digest()};
+  return {std::string(problem.operation().name), variant, problem.bucket().text(), gpu,
+          kernels_.compiler().digest()};
 }
 
 std::optional<Resolution> Engine::look_up(const Problem& problem, const Gpu& gpu, const Config& pins,
@@ -161,7 +162,7 @@ std::optional<Resolution> Engine::look_up(const Problem& problem, const Gpu& gpu
     Resolution guess = finish({candidate, Origin::heuristic});
     if (barred(first)) {
       guess.warning = fmt::format("{} {} runs {}, as its default kernel gave a wrong answer on the {}",
-                                  problem.op(), problem.variant(), candidate.text(), gpu.model);
+                                  problem.operation().name, problem.variant(), candidate.text(), gpu.model);
     }
     return guess;
   }
@@ -192,18 +193,15 @@ Resolution Engine::resolve(const Problem& problem, const Gpu& gpu, const Config&
        "every kernel for {} {}, sizes {}{}, gave a wrong answer on the {}{}; {} or, if the GPU was at fault, "
        "check "
        "them again at those sizes with `hotforge prewarm --retune`",
-       problem.op(), problem.variant(), problem.bucket().text(), pins.empty() ? "" : ", pins " + pins.text(),
-       gpu.model, example, pins.empty() ? "pin another family" : "change the pins");
+       problem.operation().name, problem.variant(), problem.bucket().text(),
+       pins.empty() ? "" : ", pins " + pins.text(), gpu.model, example,
+       pins.empty() ? "pin another family" : "change the pins");
 }
 
 std::optional<Resolution> Engine::resolve_cached(const Problem& problem, const Gpu& gpu, const Config& pins) {
   return look_up(problem, gpu, pins, nullptr, [&](const Config& config) {
     return kernels_.find(problem.source(gpu, config), gpu) != nullptr;
   });
-}
-
-bool Engine::is_cached(const Problem& problem, const Gpu& gpu, const Config& pins) {
-  return kernels_.find(problem.source(gpu, resolve(problem, gpu, pins).config), gpu) != nullptr;
 }
 
 void Engine::choose(const Problem& problem, const Gpu& gpu, const Config& pins, PlanState& plan) {
@@ -220,9 +218,10 @@ void Engine::choose(const Problem& problem, const Gpu& gpu, const Config& pins, 
   if (options_.mode == Mode::frozen) {
     plan.binary = kernels_.find(source, gpu);
     if (plan.binary || settle_for_cached()) return;
-    kernels_.refuse_miss(source, gpu,
-                         fmt::format("{} {}, sizes {}, config {}", problem.op(), problem.variant(),
-                                     problem.bucket().text(), plan.resolution.config.text()));
+    kernels_.refuse_miss(
+        source, gpu,
+        fmt::format("{} {}, sizes {}, config {}", problem.operation().name, problem.variant(),
+                    problem.bucket().text(), plan.resolution.config.text()));
   }
   try {
     plan.binary = kernels_.get(source, gpu);

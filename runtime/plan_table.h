@@ -8,14 +8,13 @@
 #include <unordered_map>
 
 #include "driver/context.h"
-#include "templates/problem.h"
+#include "framework/operation.h"
 
 namespace hotforge::detail {
 
 /// What tells calls apart, but for their pins.
 struct CallKey {
-  /// Makes the problem from the call's arguments. It also stands for the operation.
-  std::shared_ptr<const Problem> (*problem)(const void* args) = nullptr;
+  const Operation* operation = nullptr;
   const driver::Context* context = nullptr;
   Signature signature{};
   /// The family that the entry point is held to, if any. A literal.

@@ -9,8 +9,8 @@
 
 #include "driver/mapping.h"
 #include "driver/stream.h"
+#include "framework/problem.h"
 #include "runtime/background.h"
-#include "templates/problem.h"
 
 namespace hotforge::detail {
 namespace {

@@ -41,15 +41,15 @@ class ProblemCandidates final : public tuner::Candidates {
     return problem_.launcher(context_.gpu, config, engine_.kernels().load(*binary, context_));
   }
 
-  std::unique_ptr<Exercise> exercise(Stream stream) override {
+  std::unique_ptr<TestInputs> test_inputs(Stream stream) override {
     // Inputs that outgrow L2 by themselves need no second copy, which would double each replay's time.
     const auto bytes = static_cast<std::size_t>(std::min(problem_.work().bytes, 1e15));
-    ExerciseSetup setup =
-        engine_.exercise_setup(context_, stream, bytes < tuner::kRotateBytes ? tuner::kRotateBytes : 0);
+    TestSetup setup =
+        engine_.test_setup(context_, stream, bytes < tuner::kRotateBytes ? tuner::kRotateBytes : 0);
     // Finding out by allocating would, for a moment, leave the GPU's other users nothing.
     setup.max_bytes = static_cast<std::size_t>(memory_share_ * static_cast<double>(driver::free_memory()));
-    setup.expect_room(bytes * setup.copies_for(bytes));
-    return problem_.exercise(setup);
+    setup.expect_room(bytes * setup.copies_for(static_cast<double>(bytes)));
+    return problem_.test_inputs(setup);
   }
 
   std::vector<cache::Trial> recorded() override {
@@ -118,7 +118,7 @@ void set_winner(tuner::SearchResult& result, const cache::Tuning& tuning) {
 }
 
 std::string case_json(const Problem& problem) {
-  nlohmann::ordered_json object{{"op", problem.op()}};
+  nlohmann::ordered_json object{{"op", problem.operation().name}};
   problem.write_case(object);
   return object.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace);
 }

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks format and lint: of the named C++ files, or else of the whole tree.
 
-It needs a configured build/, and for device headers the program built there. Those are read in clang's CUDA
-mode, through the kernels of lint_kernels.json. One that no kernel includes must compile by itself.
+It needs the program and the Python package in build/. Device headers are read in clang's CUDA mode, through
+the kernels of lint_kernels.json. One that no kernel includes must compile by itself.
 """
 
 import json
@@ -103,7 +103,12 @@ def python_checks() -> list[list[str]]:
     return [
         [*tool, "ruff", "format", "--check"],
         [*tool, "ruff", "check"],
-        [*tool, "mypy", "python/hotforge", *tracked("bench/*.py", "scripts/*.py")],
+        [
+            *tool,
+            "mypy",
+            "build/python/hotforge",
+            *tracked("python/generate.py", "bench/*.py", "scripts/*.py"),
+        ],
     ]
 
 

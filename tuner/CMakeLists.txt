@@ -1,1 +1,1 @@
-hotforge_layer(tuner PUBLIC hotforge_templates hotforge_cache hotforge_driver)
+hotforge_layer(tuner PUBLIC hotforge_framework hotforge_cache hotforge_driver)

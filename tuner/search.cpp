@@ -49,7 +49,7 @@ class Search {
       if (late()) return without_winner(Status::out_of_time, "the time ran out");
       resume();
       // The inputs come first: without room for them, compiling would be wasted.
-      exercise_ = candidates_.exercise(stream_.get());
+      inputs_ = candidates_.test_inputs(stream_.get());
       build();
       load();
       if (!try_each()) return without_winner(Status::out_of_time, "the time ran out");
@@ -151,7 +151,7 @@ class Search {
     entry.trial.detail = entry.cut_short ? kSecondTry : "";
     candidates_.record(entry.trial);
     log::write(log::Level::debug, "trying " + entry.trial.config);
-    const Verdict verdict = workspace_->check(*exercise_, *entry.launcher);
+    const Verdict verdict = workspace_->check(*inputs_, *entry.launcher);
     if (!verdict.ok) return settle(entry, Trial::Status::wrong, verdict.detail);
     entry.trial.time_us = replay_of(entry).best_us();
     settle(entry, Trial::Status::timed, "");
@@ -218,8 +218,8 @@ class Search {
 
   Replay& replay_of(Entry& entry) {
     if (!entry.replay) {
-      const auto launch = [&](int copy) { exercise_->launch(*entry.launcher, copy, workspace_->data()); };
-      entry.replay.emplace(stream_.get(), Subject{exercise_->copies(), launch}, options_.timer.replay_us);
+      const auto launch = [&](int copy) { inputs_->launch(*entry.launcher, copy, workspace_->data()); };
+      entry.replay.emplace(stream_.get(), Subject{inputs_->copies(), launch}, options_.timer.replay_us);
       rest_after(*entry.replay);
     }
     return *entry.replay;
@@ -292,7 +292,7 @@ class Search {
   /// Another thread's capture must not forbid this one's allocations and waits, nor be spoilt by them.
   driver::RelaxedCapture relaxed_;
   driver::OwnedStream stream_;
-  std::unique_ptr<Exercise> exercise_;
+  std::unique_ptr<TestInputs> inputs_;
   std::optional<TestWorkspace> workspace_;
   std::vector<Entry> entries_;
   double busy_us_ = 0;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "cache/records.h"
-#include "templates/problem.h"
+#include "framework/problem.h"
 #include "tuner/timer.h"
 
 namespace hotforge::tuner {
@@ -36,7 +36,7 @@ class Candidates {
   /// Compiles in parallel. The results are in the order of the configs.
   virtual std::vector<Built> build(std::span<const Config> configs) = 0;
   virtual std::unique_ptr<Launcher> load(const Config& config) = 0;
-  virtual std::unique_ptr<Exercise> exercise(Stream stream) = 0;
+  virtual std::unique_ptr<TestInputs> test_inputs(Stream stream) = 0;
   /// What record() was given, in this process or an earlier one: the last trial of each config.
   virtual std::vector<Trial> recorded() = 0;
   virtual void record(const Trial& trial) = 0;

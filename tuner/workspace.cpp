@@ -12,9 +12,9 @@ void TestWorkspace::clean() const {
   driver::fill(data() + kCounterBytes, 0xFF, buffer_.size() - kCounterBytes, stream_);
 }
 
-Verdict TestWorkspace::check(const Exercise& exercise, const Launcher& launcher) const {
+Verdict TestWorkspace::check(const TestInputs& inputs, const Launcher& launcher) const {
   clean();
-  Verdict verdict = exercise.check(launcher, data());
+  Verdict verdict = inputs.check(launcher, data());
   if (!verdict.ok || launcher.workspace_bytes() == 0) return verdict;
 
   std::string counters(kCounterBytes, '\0');

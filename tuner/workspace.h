@@ -2,7 +2,7 @@
 #pragma once
 
 #include "driver/buffer.h"
-#include "templates/problem.h"
+#include "framework/problem.h"
 
 namespace hotforge::tuner {
 
@@ -14,8 +14,8 @@ class TestWorkspace {
   [[nodiscard]] std::byte* data() const { return buffer_.data(); }
   /// Zeroes the counters, and fills the scratch with NaNs, since no launch may count on what is there.
   void clean() const;
-  /// Exercise::check() on a clean workspace. A launcher that leaves a counter set fails too.
-  [[nodiscard]] Verdict check(const Exercise& exercise, const Launcher& launcher) const;
+  /// TestInputs::check() on a clean workspace. A launcher that leaves a counter set fails too.
+  [[nodiscard]] Verdict check(const TestInputs& inputs, const Launcher& launcher) const;
 
  private:
   driver::Buffer buffer_;

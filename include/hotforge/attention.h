@@ -13,7 +13,7 @@ namespace hotforge {
 /// B is the batch, H the query heads, Hkv the KV heads, D the depth and Dv that of V.
 /// Any strides are allowed but the last, which is 1. Offsets, lengths and tables are int32 or uint32,
 /// live on the device, and are never read by the host.
-struct HOTFORGE_API AttentionArgs {
+struct AttentionArgs {
   /// [B, Sq, H, D], or [total, H, D] with `q_offsets`.
   Tensor q;
   /// Dense: [B, Sk, Hkv, D]. With `kv_offsets`: [total, Hkv, D]. With `slot_table`: [slots, max_len, Hkv, D].
@@ -90,7 +90,7 @@ HOTFORGE_API void mha_sm90(const AttentionArgs& args, Stream stream = nullptr,
 
 /// Two attention results over disjoint keys. Values are [B, S, H, Dv] or [total, H, Dv], all of one dtype;
 /// LSEs are fp32 [B, H, S] or [H, total].
-struct HOTFORGE_API MergeArgs {
+struct MergeArgs {
   Tensor a;
   Tensor a_lse;
   Tensor b;

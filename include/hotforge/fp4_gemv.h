@@ -11,7 +11,7 @@ namespace hotforge {
 ///
 /// Sums are fp32. `bias`, `silu`, `residual` and `epilogue` then apply in that order, and the result is
 /// rounded once. Rows may have any stride; the last stride is 1.
-struct HOTFORGE_API Fp4GemvArgs {
+struct Fp4GemvArgs {
   /// bf16 or fp16 [M, K]. K is a multiple of 16. Any M works, and up to 16 rows share one pass over the
   /// weights.
   Tensor a;

@@ -14,7 +14,7 @@ namespace hotforge {
 /// T is the query tokens of all sequences, B the batch, H the heads, D the depth and N the keys of all
 /// sequences. Any strides are allowed but the last, which is 1. Offsets, lengths, ranges and tables are
 /// int32 or uint32, live on the device, and are never read by the host.
-struct HOTFORGE_API Fp8IndexArgs {
+struct Fp8IndexArgs {
   /// [T, H, D]: e4m3, or on the scalar kernel fp16 or bf16.
   Tensor q;
   /// fp32 [T, H].

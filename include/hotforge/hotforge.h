@@ -1,6 +1,7 @@
 // The whole public API.
 #pragma once
 
+#include "hotforge/append_kv.h"
 #include "hotforge/attention.h"
 #include "hotforge/cache_files.h"
 #include "hotforge/config.h"

@@ -68,21 +68,24 @@ class HOTFORGE_API Plan {
   [[nodiscard]] std::string ptx() const;
 
  protected:
-  [[nodiscard]] const detail::PlanState& state() const { return *state_; }
+  /// `args` points to the argument struct of the plan's operation.
+  void launch(const void* args, Stream stream, Workspace workspace) const;
 
  private:
   std::shared_ptr<const detail::PlanState> state_;
 };
 
-/// A plan for the operation whose arguments are `Args`. It is exported only if `Args` is HOTFORGE_API too.
+/// A plan for the operation whose arguments are `Args`.
 template <class Args>
-class HOTFORGE_API PlanFor : public Plan {
+class PlanFor : public Plan {
  public:
   using Plan::Plan;
 
   /// Checks the arguments and launches, with no look-up. Pointers, strides and sizes may differ from those
   /// the plan was prepared with; what is compiled in (dtypes, heads, depth, kinds of mask) may not.
-  void run(const Args& args, Stream stream = nullptr, Workspace workspace = {}) const;
+  void run(const Args& args, Stream stream = nullptr, Workspace workspace = {}) const {
+    launch(&args, stream, workspace);
+  }
 };
 
 }  // namespace hotforge

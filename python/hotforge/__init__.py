@@ -1,92 +1,23 @@
 """GPU kernels that are written, compiled, tuned and cached at run time."""
 
-from hotforge import _nvrtc
-from hotforge._attention import flash_attention, merge_attention, mha_sm90
-from hotforge._errors import (
-    CacheError,
-    CompileError,
-    CudaError,
-    Error,
-    InvalidArgumentError,
-    NotCachedError,
-    OutOfMemoryError,
-    UnavailableError,
-)
-from hotforge._fp4_gemv import fp4_gemv
-from hotforge._fp8_index import fp8_index
-from hotforge._native import (
-    AttentionPlan,
-    Counters,
-    Fp4GemvPlan,
-    Fp8IndexPlan,
-    Functor,
-    Mask,
-    MergePlan,
-    Plan,
-    Runtime,
-    Workload,
-    __version__,
-    bench,
-    counters,
-    coverage,
-    export_cache,
-    inspect,
-    list_cache,
-    merge_caches,
-    prepare_attention,
-    prepare_fp4_gemv,
-    prepare_fp8_index,
-    prepare_merge,
-    prewarm,
-    prune_cache,
-    q_tma,
-    q_tma_layout,
-    system_info,
-    verify_cache,
-)
+import os
+import sys
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AttentionPlan",
-    "CacheError",
-    "CompileError",
-    "Counters",
-    "CudaError",
-    "Error",
-    "Fp4GemvPlan",
-    "Fp8IndexPlan",
-    "Functor",
-    "InvalidArgumentError",
-    "Mask",
-    "MergePlan",
-    "NotCachedError",
-    "OutOfMemoryError",
-    "Plan",
-    "Runtime",
-    "UnavailableError",
-    "Workload",
-    "__version__",
-    "bench",
-    "counters",
-    "coverage",
-    "export_cache",
-    "flash_attention",
-    "fp4_gemv",
-    "fp8_index",
-    "inspect",
-    "list_cache",
-    "merge_attention",
-    "merge_caches",
-    "mha_sm90",
-    "prepare_attention",
-    "prepare_fp4_gemv",
-    "prepare_fp8_index",
-    "prepare_merge",
-    "prewarm",
-    "prune_cache",
-    "q_tma",
-    "q_tma_layout",
-    "system_info",
-    "verify_cache",
-]
+from hotforge import _errors, _masks, _native, _operations, _runtime, _tools
+from hotforge._errors import *
+from hotforge._masks import *
+from hotforge._operations import *
+from hotforge._runtime import *
+from hotforge._tools import *
 
-_nvrtc.hint_wheels()
+__version__ = _native.version
+
+# Type checkers follow the imports above, but cannot evaluate this.
+if not TYPE_CHECKING:
+    __all__ = [name for each in (_errors, _masks, _operations, _runtime, _tools) for name in each.__all__]
+
+# Where this Python's NVRTC wheels are. It is a variable, as the `hotforge` program must search there too.
+os.environ["HOTFORGE_SITE_PACKAGES"] = os.pathsep.join(
+    os.path.abspath(entry) for entry in sys.path if os.path.isdir(os.path.join(entry, "nvidia"))
+)

@@ -31,3 +31,7 @@ class OutOfMemoryError(Error, RuntimeError):
 
 class CacheError(Error, RuntimeError):
     """An explicit cache command failed."""
+
+
+__all__ = ["CacheError", "CompileError", "CudaError", "Error", "InvalidArgumentError", "NotCachedError"]
+__all__ += ["OutOfMemoryError", "UnavailableError"]

@@ -6,7 +6,7 @@ who has its tensors has imported it already.
 
 import functools
 import sys
-from typing import Any
+from typing import Any, Protocol
 
 from hotforge._errors import InvalidArgumentError
 
@@ -18,13 +18,19 @@ _DLPACK_LEGACY_STREAM = 1
 _FLOAT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
+class Tensor(Protocol):
+    """Of any library that supports DLPack."""
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
 @functools.cache
-def float_name(dtype: object) -> str:
+def float_name(keyword: str, dtype: object) -> str:
     """The name that torch and NumPy share for an output dtype, given as text or as any library's dtype."""
     name = getattr(dtype, "__name__", str(dtype)).lower().removeprefix("torch.")
     name = _FLOAT_NAMES.get(name, name)
     if name not in _FLOAT_NAMES.values():
-        raise InvalidArgumentError(f"out_dtype is {dtype!r}; use fp16, bf16 or fp32")
+        raise InvalidArgumentError(f"{keyword} is {dtype!r}; use fp16, bf16 or fp32")
     return name
 
 
@@ -46,13 +52,13 @@ class Adapter:
     def current_stream(self, tensor: Any) -> int:
         return 0
 
-    def empty(self, like: Any, shape: list[int], dtype: object, stream: int | None) -> object:
+    def empty(self, like: Any, shape: list[int], dtype: str | None, stream: int | None) -> object:
         """An uninitialised tensor on the device of `like`, or None if there is no way to make one."""
         if not hasattr(like, "__array_namespace__"):
             return None
         library = like.__array_namespace__()
-        dtype = like.dtype if dtype is None else getattr(library, float_name(dtype))
-        return library.empty(tuple(shape), dtype=dtype, device=like.device)
+        own_dtype = like.dtype if dtype is None else getattr(library, dtype)
+        return library.empty(tuple(shape), dtype=own_dtype, device=like.device)
 
 
 class TorchAdapter(Adapter):
@@ -75,7 +81,7 @@ class TorchAdapter(Adapter):
     def current_stream(self, tensor: Any) -> int:
         return self._torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
 
-    def empty(self, like: Any, shape: list[int], dtype: object, stream: int | None) -> object:
+    def empty(self, like: Any, shape: list[int], dtype: str | None, stream: int | None) -> object:
         if stream is not None:
             # The caching allocator hands out memory that is free only in one stream's order.
             cuda, device = self._torch.cuda, like.device
@@ -84,7 +90,7 @@ class TorchAdapter(Adapter):
         # torch parses separate sizes a microsecond faster than a list of them.
         if dtype is None:
             return like.new_empty(*shape)
-        return like.new_empty(*shape, dtype=getattr(self._torch, float_name(dtype)))
+        return like.new_empty(*shape, dtype=getattr(self._torch, dtype))
 
 
 class CupyAdapter(Adapter):
@@ -100,10 +106,10 @@ class CupyAdapter(Adapter):
     def current_stream(self, tensor: Any) -> int:
         return int(self._cupy.cuda.get_current_stream(tensor.device.id).ptr)
 
-    def empty(self, like: Any, shape: list[int], dtype: object, stream: int | None) -> object:
+    def empty(self, like: Any, shape: list[int], dtype: str | None, stream: int | None) -> object:
         # The memory pool keeps a free list for each stream.
         with like.device, self._stream(stream):
-            return self._cupy.empty(shape, like.dtype if dtype is None else float_name(dtype))
+            return self._cupy.empty(shape, dtype or like.dtype)
 
     def _stream(self, handle: int | None) -> Any:
         cuda = self._cupy.cuda

@@ -33,17 +33,15 @@ void refuse_type(std::string_view name, nb::handle value, std::string_view wante
 }
 
 void translate_errors() {
-  nb::register_exception_translator(
-      [](const std::exception_ptr& thrown, void* classes) {
-        try {
-          std::rethrow_exception(thrown);
-        } catch (const Error& error) {
-          const nb::object type = nb::handle(static_cast<PyObject*>(classes)).attr(class_name(error.kind()));
-          // Unlike PyErr_SetString, this accepts a message that quotes a path which is not UTF-8.
-          PyErr_Format(type.ptr(), "%s", error.what());
-        }
-      },
-      nb::module_::import_("hotforge._errors").release().ptr());
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      const nb::object type = nb::module_::import_("hotforge._errors").attr(class_name(error.kind()));
+      // Unlike PyErr_SetString, this accepts a message that quotes a path which is not UTF-8.
+      PyErr_Format(type.ptr(), "%s", error.what());
+    }
+  });
 }
 
 }  // namespace hotforge::python

@@ -1,35 +1,16 @@
-// Masks and functors. Their Python objects keep their tensors in the tuples `_inputs` and `_outputs`, where
-// torch.compile sees them. Each call reads those anew, as their memory may have moved.
+// The Mask and Functor of hotforge._masks, as the library's. Each call reads their tensors anew, as the
+// memory may have moved.
 #pragma once
 
 #include <nanobind/nanobind.h>
-
-#include <functional>
-#include <map>
-#include <string>
 
 #include "call.h"
 #include "hotforge/mask.h"
 
 namespace hotforge::python {
 
-/// Gives an object's tensors in turn, each under a name for errors.
-using NextTensor = std::function<Tensor(std::string_view name)>;
-
-struct HeldFunctor {
-  Functor functor;
-  /// By field.
-  std::map<std::string, nb::object> tensors;
-};
-
-struct HeldMask {
-  std::function<Mask(const NextTensor&)> make = [](const NextTensor&) { return Mask(); };
-};
-
-/// What a HeldMask's or a HeldFunctor's object stands for in this call.
-Mask current_mask(Call& call, nb::handle mask);
-Functor current_functor(Call& call, nb::handle functor);
-
-void bind_masks(nb::module_& module);
+/// `value` may also be a tensor.
+Mask read_mask(std::string_view name, nb::handle value, Call& call);
+Functor read_functor(std::string_view name, nb::handle value, Call& call);
 
 }  // namespace hotforge::python

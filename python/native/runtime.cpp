@@ -5,12 +5,10 @@
 #include <nanobind/stl/string_view.h>
 
 #include "errors.h"
-#include "hotforge/plan.h"
+#include "module.h"
 
 namespace hotforge::python {
 namespace {
-
-using namespace nb::literals;
 
 // Python's Runtime, which shares the runtime behind it with its plans.
 struct RuntimeHandle {
@@ -33,12 +31,6 @@ void make_runtime(RuntimeHandle* self, nb::handle mode, nb::handle cache, nb::ha
   if (!templates.is_none()) options.templates = read_path("templates", templates);
   if (!shipped.is_none()) options.shipped = read_paths("shipped", shipped);
   new (self) RuntimeHandle{OwnedRuntime::make(options)};
-}
-
-nb::dict rejections(const Plan& plan) {
-  nb::dict reasons;
-  for (const Rejection& rejection : plan.rejections()) reasons[rejection.family.c_str()] = rejection.reason;
-  return reasons;
 }
 
 }  // namespace
@@ -75,9 +67,7 @@ Config read_config(nb::handle value) {
   return config;
 }
 
-Runtime* read_runtime(nb::handle value) { return read_owned_runtime(value)->get(); }
-
-std::shared_ptr<OwnedRuntime> read_owned_runtime(nb::handle value) {
+std::shared_ptr<OwnedRuntime> read_runtime(nb::handle value) {
   return convert<RuntimeHandle>("runtime", value, "a hotforge.Runtime").runtime;
 }
 
@@ -90,27 +80,12 @@ void bind_runtime(nb::module_& module) {
         return fmt::format("Counters(compiles={}, hits={}, tunings={})", self.compiles, self.hits,
                            self.tunings);
       });
-  module.def(
-      "counters", [] { return Runtime::global().counters(); }, "The default runtime's counters.");
+  module.def("counters", [] { return Runtime::global().counters(); });
 
-  nb::class_<RuntimeHandle>(module, "Runtime",
-                            "A mode and caches of its own. What is not given comes from the environment.",
-                            nb::is_weak_referenceable())
-      .def("__init__", make_runtime, nb::kw_only(), "mode"_a = nb::none(), "cache"_a = nb::none(),
-           "shipped"_a = nb::none(), "templates"_a = nb::none())
+  const auto any = nb::arg().none();
+  nb::class_<RuntimeHandle>(module, "Runtime")
+      .def("__init__", make_runtime, any, any, any, any)
       .def("counters", [](const RuntimeHandle& self) { return self.runtime->get()->counters(); });
-
-  nb::class_<Plan>(module, "Plan", "A kernel chosen, compiled and loaded ahead of its launches.")
-      .def_prop_ro("config", [](const Plan& self) { return self.config().text(); })
-      .def_prop_ro("family", &Plan::family)
-      .def_prop_ro("origin", [](const Plan& self) { return to_string(self.origin()); })
-      .def_prop_ro("rejections", rejections, "Why each faster family does not apply.")
-      .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
-      .def("source", &Plan::source, nb::call_guard<nb::gil_scoped_release>())
-      .def("ptx", &Plan::ptx, nb::call_guard<nb::gil_scoped_release>())
-      .def("__repr__", [](const Plan& self) {
-        return fmt::format("<hotforge plan {} ({})>", self.config().text(), to_string(self.origin()));
-      });
 }
 
 }  // namespace hotforge::python

@@ -1,4 +1,4 @@
-// Runtimes, counters, what all plans share, and the arguments that name them.
+// Arguments that name runtimes, configs and files.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -14,11 +14,6 @@ std::string read_path(std::string_view name, nanobind::handle value);
 std::vector<std::string> read_paths(std::string_view name, nanobind::handle value);
 /// Text or a dict.
 Config read_config(nanobind::handle value);
-Runtime* read_runtime(nanobind::handle value);
-std::shared_ptr<OwnedRuntime> read_owned_runtime(nanobind::handle value);
-
-void bind_runtime(nanobind::module_& module);
-/// Workloads, pre-warming and cache files.
-void bind_deploy(nanobind::module_& module);
+std::shared_ptr<OwnedRuntime> read_runtime(nanobind::handle value);
 
 }  // namespace hotforge::python

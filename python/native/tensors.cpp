@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/string_view.h>
 
 #include <unordered_map>
 
@@ -173,6 +174,10 @@ Stream read_stream(nb::handle stream) {
   const nb::object handle =
       nb::isinstance<nb::int_>(stream) ? nb::borrow(stream) : libraries().attr("stream_handle")(stream);
   return reinterpret_cast<Stream>(convert<std::uintptr_t>("stream", handle, "a CUDA stream or its handle"));
+}
+
+nb::object float_name(std::string_view keyword, nb::handle dtype) {
+  return libraries().attr("float_name")(keyword, dtype);
 }
 
 nb::object allocate(std::string_view name, nb::handle like, std::span<const std::int64_t> shape,

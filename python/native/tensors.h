@@ -35,8 +35,11 @@ Stream current_stream(std::string_view name, nb::handle tensor);
 /// Reads an integer handle, or the stream object of any library.
 Stream read_stream(nb::handle stream);
 
+/// The name that torch and NumPy share for a float dtype, given as text or as any library's dtype.
+nb::object float_name(std::string_view keyword, nb::handle dtype);
+
 /// An uninitialised tensor from the library and device of `like`, for use on `stream` (by default the current
-/// one). `dtype` is a name, the library's own dtype, or None for that of `like`.
+/// one). `dtype` is such a name, or None for that of `like`.
 nb::object allocate(std::string_view name, nb::handle like, std::span<const std::int64_t> shape,
                     nb::handle dtype, std::optional<Stream> stream);
 

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "cache/maintenance.h"
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 
 namespace hotforge {
 namespace {
@@ -16,15 +16,15 @@ CacheCounts public_counts(const cache::Counts& counts) {
 detail::KernelStore& own_kernels() { return Runtime::global().engine().kernels(); }
 
 void keep_only(const Workload& workload, const Deployment& deployment, cache::ExportOptions& options) {
-  deploy::Site site(deployment, Mode::frozen);
+  deploy::Environment environment(deployment, Mode::frozen);
   const std::vector<deploy::Reached> buckets = deploy::buckets_of(workload);
-  const deploy::Needs needs = needs_of(site, buckets, deploy::Choice::best);
-  require_right_kernels(site, needs);
-  if (const std::vector<Miss> misses = misses_of(site, needs); !misses.empty()) {
+  const deploy::Needs needs = needs_of(environment, buckets, deploy::Choice::best);
+  require_right_kernels(environment, needs);
+  if (const std::vector<Miss> misses = misses_of(environment, needs); !misses.empty()) {
     fail(ErrorKind::cache,
          "the caches lack {} of the workload's {} kernels for the {}, such as that of case {}; pre-warm "
          "before exporting",
-         misses.size(), needs.kernels.size(), site.gpu.model, misses.front().id);
+         misses.size(), needs.kernels.size(), environment.gpu.model, misses.front().id);
   }
   options.tunings = needs.tunings;
   options.binaries.emplace();

@@ -3,22 +3,23 @@
 #include <map>
 
 #include "jit/toolkit.h"
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 #include "tuner/workspace.h"
 
 namespace hotforge {
 namespace {
 
-using deploy::Site;
+using deploy::Environment;
 using workload::Case;
 
-detail::Resolution resolve_in_mode(detail::Engine& engine, const Problem& problem, const Site& site) {
+detail::Resolution resolve_in_mode(detail::Engine& engine, const Problem& problem,
+                                   const Environment& environment) {
   if (engine.options().mode == Mode::frozen) {
-    if (auto cached = engine.resolve_cached(problem, site.gpu, site.pins)) return *cached;
+    if (auto cached = engine.resolve_cached(problem, environment.gpu, environment.pins)) return *cached;
   }
-  if (auto best = engine.try_resolve(problem, site.gpu, site.pins)) return *best;
+  if (auto best = engine.try_resolve(problem, environment.gpu, environment.pins)) return *best;
   // No call runs it, but its source and trials are what tell why.
-  return {problem.select(site.gpu, site.pins).candidates.front()};
+  return {problem.select(environment.gpu, environment.pins).candidates.front()};
 }
 
 std::vector<KernelResources> resources_of(const cache::Binary& binary) {
@@ -42,28 +43,30 @@ void describe(const detail::Fetched& fetched, Emit emit, Inspection& inspection)
   if (emit == Emit::resources) inspection.resources = resources_of(binary);
 }
 
-void compile_together(detail::Engine& engine, const std::vector<Case>& cases, const Site& site) {
+void compile_together(detail::Engine& engine, const std::vector<Case>& cases,
+                      const Environment& environment) {
   std::vector<jit::Source> sources;
   sources.reserve(cases.size());
   for (const Case& item : cases) {
     sources.push_back(for_case(item, [&] {
-      return item.problem->source(site.gpu, resolve_in_mode(engine, *item.problem, site).config);
+      return item.problem->source(environment.gpu,
+                                  resolve_in_mode(engine, *item.problem, environment).config);
     }));
   }
-  engine.kernels().get_all(sources, site.gpu);
+  engine.kernels().get_all(sources, environment.gpu);
 }
 
-// The reference and the other helper kernels come from the site's engine, which is never frozen.
-Measurement measure(const Case& item, detail::Engine& engine, Site& site) {
-  const driver::Context& context = driver::Context::for_device(*site.device);
-  if (engine.options().mode == Mode::tune) engine.tune(*item.problem, context, site.pins);
+// The reference and the other helper kernels come from the environment's engine, which is never frozen.
+Measurement measure(const Case& item, detail::Engine& engine, Environment& environment) {
+  const driver::Context& context = driver::Context::for_device(*environment.device);
+  if (engine.options().mode == Mode::tune) engine.tune(*item.problem, context, environment.pins);
   try {
-    engine.resolve(*item.problem, context.gpu, site.pins);
+    engine.resolve(*item.problem, context.gpu, environment.pins);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::unavailable) throw;
     return {.id = item.id, .detail = error.what()};
   }
-  const detail::PlanState& plan = engine.plan(item.problem, context, site.pins);
+  const detail::PlanState& plan = engine.plan(item.problem, context, environment.pins);
   const Work work = item.problem->work();
   Measurement result{.id = item.id,
                      .config = plan.resolution.config.text(),
@@ -74,9 +77,9 @@ Measurement measure(const Case& item, detail::Engine& engine, Site& site) {
   const driver::ContextScope entered(context);
   const driver::OwnedStream stream;
   try {
-    const auto exercise = item.problem->exercise(site.engine.exercise_setup(context, stream.get()));
+    const auto inputs = item.problem->test_inputs(environment.engine.test_setup(context, stream.get()));
     const tuner::TestWorkspace workspace(plan.workspace_bytes, stream.get());
-    const Verdict verdict = workspace.check(*exercise, *plan.launcher);
+    const Verdict verdict = workspace.check(*inputs, *plan.launcher);
     result.error = verdict.error;
     result.detail = verdict.detail;
     if (!verdict.ok && engine.options().mode != Mode::frozen) {
@@ -87,8 +90,8 @@ Measurement measure(const Case& item, detail::Engine& engine, Site& site) {
                      .detail = verdict.detail});
     }
     if (!verdict.ok) return result;
-    const auto launch = [&](int copy) { exercise->launch(*plan.launcher, copy, workspace.data()); };
-    const tuner::Timing timing = tuner::time_carefully(stream.get(), {exercise->copies(), launch});
+    const auto launch = [&](int copy) { inputs->launch(*plan.launcher, copy, workspace.data()); };
+    const tuner::Timing timing = tuner::time_carefully(stream.get(), {inputs->copies(), launch});
     result.ok = true;
     result.time_us = timing.median_us;
     result.min_us = timing.min_us;
@@ -122,27 +125,28 @@ SystemInfo system_info() {
 }
 
 std::vector<Inspection> inspect(const Workload& workload, Emit emit, const Deployment& deployment) {
-  const Site site(deployment);
+  const Environment environment(deployment);
   detail::Engine& engine = deploy::runtime_of(deployment).engine();
   const std::vector<Case>& cases = workload.data().cases;
   std::vector<Inspection> inspections;
   std::vector<jit::Source> sources;
   for (const Case& item : cases) {
     const detail::Resolution chosen =
-        for_case(item, [&] { return resolve_in_mode(engine, *item.problem, site); });
-    const jit::Source& source = sources.emplace_back(item.problem->source(site.gpu, chosen.config));
-    Inspection& inspection = inspections.emplace_back(
-        Inspection{item.id, chosen.config.text(), chosen.origin, engine.kernels().key(source, site.gpu)});
+        for_case(item, [&] { return resolve_in_mode(engine, *item.problem, environment); });
+    const jit::Source& source = sources.emplace_back(item.problem->source(environment.gpu, chosen.config));
+    Inspection& inspection = inspections.emplace_back(Inspection{
+        item.id, chosen.config.text(), chosen.origin, engine.kernels().key(source, environment.gpu)});
     if (emit == Emit::source) inspection.text = jit::listing(source);
     if (emit == Emit::trials) {
-      const cache::TuningKey key =
-          chosen.tuning ? chosen.tuning->key : engine.tuning_key(*item.problem, site.gpu, site.pins);
+      const cache::TuningKey key = chosen.tuning
+                                       ? chosen.tuning->key
+                                       : engine.tuning_key(*item.problem, environment.gpu, environment.pins);
       inspection.trials = deploy::public_trials(engine.cache().trials(key));
     }
   }
   if (emit == Emit::source || emit == Emit::trials) return inspections;
 
-  const std::vector<detail::Fetched> fetched = engine.kernels().get_all(sources, site.gpu);
+  const std::vector<detail::Fetched> fetched = engine.kernels().get_all(sources, environment.gpu);
   std::map<std::string, const Inspection*> firsts;
   for (std::size_t i = 0; i < cases.size(); ++i) {
     Inspection& inspection = inspections[i];
@@ -162,16 +166,16 @@ std::vector<Measurement> bench(const Workload& workload, const Deployment& deplo
     fail(ErrorKind::unavailable, "running kernels needs a GPU, and there is none here: {}",
          driver::status().fault);
   }
-  Site site(deployment);
-  site.offer(deploy::local_gpu(deployment.device));
-  if (!site.device)
+  Environment environment(deployment);
+  environment.offer(deploy::local_gpu(deployment.device));
+  if (!environment.device)
     fail(ErrorKind::unavailable, "the target, {}, is not here; drop it to run on this machine's GPU",
-         site.gpu.model);
+         environment.gpu.model);
   detail::Engine& engine = deploy::runtime_of(deployment).engine();
-  compile_together(engine, workload.data().cases, site);
+  compile_together(engine, workload.data().cases, environment);
   std::vector<Measurement> results;
   for (const Case& item : workload.data().cases) {
-    results.push_back(for_case(item, [&] { return measure(item, engine, site); }));
+    results.push_back(for_case(item, [&] { return measure(item, engine, environment); }));
     if (each) each(results.back());
   }
   return results;

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 
 namespace hotforge {
 namespace {

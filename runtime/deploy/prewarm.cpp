@@ -70,9 +70,10 @@ class Prewarm {
   Prewarm(const Workload& workload, const Deployment& deployment, const PrewarmOptions& options)
       : options_(options),
         caller_(runtime_of(deployment).engine()),
-        site_(deployment),
+        environment_(deployment),
         buckets_(buckets_of(workload)) {
-    if (options.tune && !site_.device) site_.offer(ask_for_local_gpu(deployment.device, options));
+    if (options.tune && !environment_.device)
+      environment_.offer(ask_for_local_gpu(deployment.device, options));
     if (options.budget_seconds > 0) {
       deadline_ = stage_start_ + std::chrono::duration_cast<Clock::duration>(Seconds(options.budget_seconds));
     }
@@ -82,8 +83,9 @@ class Prewarm {
   // that covers the workload.
   PrewarmReport run() {
     if (file().empty()) refuse("there is no writable cache to fill; set HOTFORGE_CACHE or pass --cache");
-    if (options_.retune && !site_.device)
-      fail(ErrorKind::unavailable, "retuning needs the {}, which is not here; run on one", site_.gpu.model);
+    if (options_.retune && !environment_.device)
+      fail(ErrorKind::unavailable, "retuning needs the {}, which is not here; run on one",
+           environment_.gpu.model);
     const bool sharded = options_.shard.count > 1;
     const Clock::time_point start = Clock::now();
     Needs needs = plan(sharded ? Choice::defaults : Choice::best);
@@ -91,7 +93,7 @@ class Prewarm {
     compile(own_part(std::move(needs.kernels)), deadline_);
     // The budget also pays for the last step, whose look-ups have more rows to read.
     deadline_ -= 2 * planning;
-    if (options_.tune && site_.device) tune();
+    if (options_.tune && environment_.device) tune();
     // A winner serves other buckets too, where it may be another binary, and a verdict moves them to their
     // next config. Few kernels are new, so the budget does not apply.
     if (sharded || searched_) {
@@ -100,16 +102,16 @@ class Prewarm {
     }
     // A search that failed is in the report, and one that is left to others may yet find a right kernel.
     const bool failed = std::ranges::count(report_.searches, Search::Status::failed, &Search::status) > 0;
-    if (!failed && !sharded && report_.complete) require_right_kernels(site_, needs);
+    if (!failed && !sharded && report_.complete) require_right_kernels(environment_, needs);
 
-    report_.gpu = site_.gpu.model;
+    report_.gpu = environment_.gpu.model;
     report_.buckets = static_cast<int>(buckets_.size());
-    report_.compiled += static_cast<int>(site_.engine.counters().compiles);
+    report_.compiled += static_cast<int>(environment_.engine.counters().compiles);
     return report_;
   }
 
  private:
-  [[nodiscard]] const std::string& file() const { return site_.engine.cache().files().writable; }
+  [[nodiscard]] const std::string& file() const { return environment_.engine.cache().files().writable; }
 
   template <class Item>
   [[nodiscard]] std::vector<Item> own_part(std::vector<Item> all) const {
@@ -122,7 +124,7 @@ class Prewarm {
   Needs plan(Choice choice) {
     Needs needs;
     Background work(
-        [&](Background& self) { needs = needs_of(site_, buckets_, choice, [&] { self.step(); }); });
+        [&](Background& self) { needs = needs_of(environment_, buckets_, choice, [&] { self.step(); }); });
     wait_for(work, Stage::planning, buckets_.size());
     return needs;
   }
@@ -131,7 +133,7 @@ class Prewarm {
     std::erase_if(needs, [&](const Need& need) { return !seen_.insert(need.key).second; });
     const std::size_t wanted = needs.size();
     std::erase_if(needs, [&](const Need& need) {
-      return site_.engine.kernels().find(need.source, site_.gpu) != nullptr;
+      return environment_.engine.kernels().find(need.source, environment_.gpu) != nullptr;
     });
     report_.cached += static_cast<int>(wanted - needs.size());
     if (needs.empty()) return;
@@ -141,7 +143,8 @@ class Prewarm {
       parallel_for(needs.size(), [&](std::size_t i) {
         Need& need = needs[i];
         if (Clock::now() >= deadline) return need.key.clear();
-        workload::for_case(*need.bucket->item, [&] { site_.engine.kernels().get(need.source, site_.gpu); });
+        workload::for_case(*need.bucket->item,
+                           [&] { environment_.engine.kernels().get(need.source, environment_.gpu); });
         self.step();
       });
     });
@@ -149,7 +152,7 @@ class Prewarm {
 
     std::set<std::string> stored;
     for (const cache::BinaryEntry& entry : cache::list(file()).binaries) {
-      if (cache::can_load(site_.gpu.cuda, entry.compiler)) stored.insert(entry.key);
+      if (cache::can_load(environment_.gpu.cuda, entry.compiler)) stored.insert(entry.key);
     }
     for (const Need& need : needs) {
       if (need.key.empty()) {
@@ -169,13 +172,13 @@ class Prewarm {
     std::vector<std::size_t> places;
     for (const workload::Case* item : own_part(cases)) {
       const std::optional<detail::Resolution> best =
-          site_.engine.try_resolve(*item->problem, site_.gpu, site_.pins);
+          environment_.engine.try_resolve(*item->problem, environment_.gpu, environment_.pins);
       if (best && best->origin == Origin::pinned) continue;
       if (best && best->origin == Origin::tuned && !options_.retune) {
         const cache::Tuning& known = *best->tuning;
         report_.searches.push_back({item->id, Search::Status::known, best->config.text(), known.time_us,
                                     known.default_us, "",
-                                    public_trials(site_.engine.cache().trials(known.key))});
+                                    public_trials(environment_.engine.cache().trials(known.key))});
       } else {
         open.push_back(item);
         places.push_back(report_.searches.size());
@@ -200,7 +203,7 @@ class Prewarm {
       ends.push_back(static_cast<int>(sources.size()));
     }
     Background ahead([&](Background& self) { compile_ahead(sources, self); });
-    Worker worker(site_, options_);
+    Worker worker(environment_, options_);
     stage_start_ = Clock::now();
     for (std::size_t i = 0; i < cases.size(); ++i) {
       const auto tick = [&](const std::string& step) {
@@ -213,20 +216,21 @@ class Prewarm {
       if (Clock::now() >= deadline_) break;
       Search& search = report_.searches[places[i]] =
           workload::for_case(*cases[i], [&] { return worker.tune(*cases[i], deadline_, tick); });
-      const cache::TuningKey key = site_.engine.tuning_key(*cases[i]->problem, site_.gpu, site_.pins);
-      const std::optional<cache::Tuning> stored = site_.engine.cache().find_tuning(key);
+      const cache::TuningKey key =
+          environment_.engine.tuning_key(*cases[i]->problem, environment_.gpu, environment_.pins);
+      const std::optional<cache::Tuning> stored = environment_.engine.cache().find_tuning(key);
       if (search.status == Search::Status::tuned && (!stored || stored->config != search.config))
         refuse_loss();
-      caller_.review_plans(site_.gpu.model);
+      caller_.review_plans(environment_.gpu.model);
       report(Stage::tuning, i + 1, cases.size(), cases[i]->id, &search);
     }
     report_.compiled += worker.compiles();
   }
 
   void add_candidates(const Problem& problem, std::vector<jit::Source>& sources) {
-    for (const Config& config : problem.select(site_.gpu, site_.pins).candidates) {
-      jit::Source source = problem.source(site_.gpu, config);
-      if (seen_.insert(site_.engine.kernels().key(source, site_.gpu)).second)
+    for (const Config& config : problem.select(environment_.gpu, environment_.pins).candidates) {
+      jit::Source source = problem.source(environment_.gpu, config);
+      if (seen_.insert(environment_.engine.kernels().key(source, environment_.gpu)).second)
         sources.push_back(std::move(source));
     }
   }
@@ -236,7 +240,7 @@ class Prewarm {
     setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, gettid()) + 5);
     parallel_for(sources.size(), [&](std::size_t i) {
       try {
-        if (Clock::now() < deadline_) site_.engine.kernels().get(sources[i], site_.gpu);
+        if (Clock::now() < deadline_) environment_.engine.kernels().get(sources[i], environment_.gpu);
       } catch (const Error& error) {
         // The search records why a candidate does not compile.
         if (error.kind() != ErrorKind::compile) throw;
@@ -278,7 +282,7 @@ class Prewarm {
   Clock::time_point stage_start_ = Clock::now();
   Clock::time_point deadline_ = Clock::time_point::max();
   detail::Engine& caller_;
-  Site site_;
+  Environment environment_;
   std::vector<Reached> buckets_;
   /// The keys of the kernels that have been dealt with.
   std::set<std::string> seen_;

@@ -23,7 +23,6 @@ namespace fs = std::filesystem;
 using Seconds = std::chrono::duration<double>;
 using Stage = tuner::Progress::Stage;
 using workload::case_text;
-using workload::Json;
 
 /// For the steps that run no candidate: starting CUDA, the reference, and waiting for another process.
 constexpr Seconds kLongestStep = std::chrono::minutes(10);
@@ -57,17 +56,18 @@ std::string path(const Json& bytes) {
   return {list.begin(), list.end()};
 }
 
-Json settings_of(Site& site) {
-  const cache::Files& files = site.engine.cache().files();
+Json settings_of(Environment& environment) {
+  const cache::Files& files = environment.engine.cache().files();
   Json settings{
       {"cache", bytes(files.writable)},
       {"shipped", Json::array()},
-      {"templates", bytes(site.engine.options().templates)},
-      {"watchdog", site.engine.options().watchdog},
-      {"digest", site.engine.kernels().compiler().digest()},
-      {"nvrtc", bytes(fs::path(jit::nvrtc_info(site.gpu.cuda, site.gpu.target()).path).parent_path())},
-      {"device", *site.device},
-      {"pins", site.pins.text()}};
+      {"templates", bytes(environment.engine.options().templates)},
+      {"watchdog", environment.engine.options().watchdog},
+      {"digest", environment.engine.kernels().compiler().digest()},
+      {"nvrtc",
+       bytes(fs::path(jit::nvrtc_info(environment.gpu.cuda, environment.gpu.target()).path).parent_path())},
+      {"device", *environment.device},
+      {"pins", environment.pins.text()}};
   for (const std::string& file : files.shipped) settings["shipped"].push_back(bytes(file));
   return settings;
 }
@@ -177,23 +177,25 @@ struct Worker::Attempt {
   bool died = false;
 };
 
-Worker::Worker(Site& site, const PrewarmOptions& options) : site_(site), options_(options) {}
+Worker::Worker(Environment& environment, const PrewarmOptions& options)
+    : environment_(environment), options_(options) {}
 
 Worker::~Worker() = default;
 
 Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
                     const std::function<void(const std::string&)>& tick) {
-  const cache::TuningKey key = site_.engine.tuning_key(*item.problem, site_.gpu, site_.pins);
+  const cache::TuningKey key =
+      environment_.engine.tuning_key(*item.problem, environment_.gpu, environment_.pins);
   const Json request{{"case", workload::write_case(*item.problem, item.id)},
                      {"deadline", deadline.time_since_epoch().count()},
                      {"retune", options_.retune}};
   // Here and not in the process, whose successors must resume its work.
-  if (options_.retune) site_.engine.cache().forget_trials(key);
+  if (options_.retune) environment_.engine.cache().forget_trials(key);
   std::vector<std::string> blamed;
   for (int unexplained = 0;;) {
     if (!child_) {
       child_ = std::make_unique<Child>(find_program(options_), "worker");
-      child_->channel().send(case_text(settings_of(site_)));
+      child_->channel().send(case_text(settings_of(environment_)));
     }
     child_->channel().send(case_text(request));
     Attempt attempt{key};
@@ -215,7 +217,7 @@ Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
       attempt.result = {.status = Search::Status::failed, .detail = attempt.loss};
     }
     attempt.result->id = item.id;
-    attempt.result->trials = public_trials(site_.engine.cache().trials(key));
+    attempt.result->trials = public_trials(environment_.engine.cache().trials(key));
     return *attempt.result;
   }
 }
@@ -274,13 +276,13 @@ void Worker::stop(const Attempt& attempt, cache::Trial::Status verdict, const st
     candidate = Json::parse(*line).value("candidate", candidate);
   }
   child_.reset();
-  for (cache::Trial& trial : site_.engine.cache().trials(attempt.key)) {
+  for (cache::Trial& trial : environment_.engine.cache().trials(attempt.key)) {
     if (trial.config != candidate || trial.status != cache::Trial::Status::started) continue;
     // Left as started, it is tried once more.
     if (attempt.died && trial.detail != tuner::kSecondTry) continue;
     trial.status = verdict;
     trial.detail = why;
-    site_.engine.cache().store_trial(attempt.key, trial);
+    environment_.engine.cache().store_trial(attempt.key, trial);
   }
 }
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 
 namespace hotforge::deploy {
 
@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 inline constexpr std::chrono::milliseconds kTick{100};
 
 /// local_gpu(), run in a child process, as a process that has started the driver cannot hand it to a fork.
-/// Fills what Site::offer() reads.
+/// Fills what Environment::offer() reads.
 std::optional<LocalGpu> ask_for_local_gpu(int device, const PrewarmOptions& options);
 
 class Child;
@@ -24,7 +24,7 @@ class Child;
 /// Starts its process on first use, and another whenever one is lost.
 class Worker {
  public:
-  Worker(Site& site, const PrewarmOptions& options);
+  Worker(Environment& environment, const PrewarmOptions& options);
   ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
@@ -42,7 +42,7 @@ class Worker {
               const std::function<void(const std::string&)>& tick);
   void stop(const Attempt& attempt, cache::Trial::Status verdict, const std::string& why);
 
-  Site& site_;
+  Environment& environment_;
   const PrewarmOptions& options_;
   std::unique_ptr<Child> child_;
   int compiles_ = 0;

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "templates/case_reader.h"
+#include "framework/case_reader.h"
 
 namespace hotforge::workload {
 namespace {
@@ -16,37 +16,13 @@ constexpr std::size_t kMaxCases = 100'000;
 constexpr std::ptrdiff_t kMaxRanges = 256;
 constexpr std::size_t kMaxId = 200;
 
-// A case's sizes are either a batch of sequences or a count of rows.
-std::map<std::string, int> read_limits(const Json& limits, bool batched) {
-  CaseReader reader(limits);
-  std::map<std::string, int> result;
-  if (batched) {
-    result["sequences"] = reader.integer("sequences", 1, 1 << 20);
-    result["tokens"] = reader.integer("tokens", 1, 1 << 24);
-    result["keys"] = reader.integer("keys", 1, 1 << 30);
-  } else {
-    result["m"] = reader.integer("m", 1, 1 << 20);
-  }
+Limits::Values read_limits(const Json& object, const Limits& limits) {
+  if (limits.most.empty()) refuse("one kernel serves every size of this op; drop them");
+  CaseReader reader(object);
+  Limits::Values result;
+  for (const auto& [key, most] : limits.most) result[key] = reader.integer(key, 1, most);
   reader.finish();
   return result;
-}
-
-// One size from each bucket between those of `least` and `most`.
-std::vector<int> ladder(int least, int most) {
-  std::vector<int> sizes;
-  for (std::int64_t size = Bucket::round(least); size < most; size *= 2)
-    sizes.push_back(static_cast<int>(size));
-  if (least <= most) sizes.push_back(most);
-  return sizes;
-}
-
-// Sequences with no queries make up the count, as they do in a batch padded for a CUDA graph.
-std::vector<BatchGroup> batch_of(int sequences, int longest, int tokens, int keys) {
-  std::vector<BatchGroup> batch{{tokens / longest, longest, keys}};
-  if (tokens % longest != 0) batch.push_back({1, tokens % longest, keys});
-  const int idle = sequences - (tokens + longest - 1) / longest;
-  if (idle > 0) batch.push_back({idle, 0, keys});
-  return batch;
 }
 
 }  // namespace
@@ -63,17 +39,17 @@ Case read_case(const Json& object, std::size_t index) {
       std::any_of(item.id.begin(), item.id.end(), [](unsigned char c) { return c < ' '; })) {
     refuse("id is {}; use one line of at most {} bytes", excerpt(item.id), kMaxId);
   }
-  if (item.id.empty()) item.id = fmt::format("{}/{}", item.problem->op(), index + 1);
+  if (item.id.empty()) item.id = fmt::format("{}/{}", item.problem->operation().name, index + 1);
   if (reader.has("limits")) {
-    item.limits =
-        within("limits", [&] { return read_limits(reader.value("limits"), object.contains("batch")); });
+    item.limits = within(
+        "limits", [&] { return read_limits(reader.value("limits"), item.problem->operation().limits); });
   }
   reader.finish();
   return item;
 }
 
 Json write_case(const Problem& problem, const std::string& id) {
-  Json object{{"id", id}, {"op", problem.op()}};
+  Json object{{"id", id}, {"op", problem.operation().name}};
   problem.write_case(object);
   return object;
 }
@@ -85,7 +61,7 @@ Json write_case(const Case& item) {
 }
 
 std::string identity(const Problem& problem) {
-  return fmt::format("{} {}, sizes {}", problem.op(), problem.variant(), problem.bucket().text());
+  return fmt::format("{} {}, sizes {}", problem.operation().name, problem.variant(), problem.bucket().text());
 }
 
 const Json& cases_of(const Json& file) {
@@ -124,11 +100,8 @@ void for_each_bucket(const Case& item,
   if (item.limits.empty()) return;
 
   Json object = write_case(*item.problem, item.id);
-  const int bound = object.value("max_keys", 0);
-  object.erase("max_keys");
   std::set<std::string> seen{identity(*item.problem)};
-  const auto visit_with = [&](const char* key, Json value) {
-    object[key] = std::move(value);
+  item.problem->operation().limits.expand(object, item.limits, [&] {
     std::shared_ptr<const Problem> problem;
     try {
       CaseReader reader(object);
@@ -138,28 +111,7 @@ void for_each_bucket(const Case& item,
       return;
     }
     if (seen.insert(identity(*problem)).second) visit(problem);
-  };
-
-  if (item.limits.contains("m")) {
-    for (const int rows : ladder(1, item.limits.at("m"))) visit_with("m", rows);
-    return;
-  }
-  const int most_tokens = item.limits.at("tokens");
-  const int most_keys = std::max(item.limits.at("keys"), bound);
-  for (const int sequences : ladder(1, item.limits.at("sequences"))) {
-    for (const int longest : ladder(1, most_tokens)) {
-      const auto full =
-          static_cast<int>(std::min<std::int64_t>(std::int64_t{sequences} * longest, most_tokens));
-      // There may be fewer keys than queries, as in cross attention.
-      for (const int keys : ladder(1, most_keys)) {
-        for (const int tokens : ladder(longest, full)) {
-          visit_with("batch", write_batch(batch_of(sequences, longest, tokens, keys)));
-        }
-        // Where a call gives only a bound on the queries, any sequence may be taken to reach it.
-        visit_with("batch", write_batch({{sequences, longest, keys}}));
-      }
-    }
-  }
+  });
 }
 
 }  // namespace hotforge::workload

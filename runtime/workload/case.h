@@ -2,13 +2,12 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "framework/operation.h"
 #include "runtime/workload/json_file.h"
-#include "templates/problem.h"
 
 namespace hotforge::workload {
 
@@ -16,7 +15,7 @@ struct Case {
   std::string id;
   std::shared_ptr<const Problem> problem;
   /// Upper bounds by name. With any, the case also stands for every call of its kind within them.
-  std::map<std::string, int> limits;
+  Limits::Values limits;
 };
 
 /// A case with no id gets one from its operation and `index`.

@@ -9,7 +9,7 @@
 #include <set>
 #include <vector>
 
-#include "templates/case_reader.h"
+#include "framework/case_reader.h"
 
 namespace hotforge::workload {
 namespace {

@@ -2,15 +2,13 @@
 #pragma once
 
 #include <cstddef>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 
 #include "base/error.h"
+#include "framework/case_reader.h"
 
 namespace hotforge::workload {
-
-using Json = nlohmann::ordered_json;
 
 inline constexpr std::size_t kMaxFileBytes = std::size_t{16} << 20;
 inline constexpr std::size_t kMaxNesting = 32;

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "base/text.h"
+#include "framework/case_reader.h"
 #include "runtime/workload/model.h"
-#include "templates/case_reader.h"
 
 namespace hotforge::workload {
 namespace {

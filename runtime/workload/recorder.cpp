@@ -41,7 +41,7 @@ class Recorder {
  private:
   // Writes only the file's end, so that a long recording does not slow each new call more than the last.
   void add(const Problem& problem) {
-    const std::string id = fmt::format("{}/{:016x}", problem.op(), hash64(identity(problem)));
+    const std::string id = fmt::format("{}/{:016x}", problem.operation().name, hash64(identity(problem)));
     const cache::KeyLock lock(file_, "record", kLongestWait);
     if (lock.timed_out()) refuse("another process keeps it locked");
     if (std::error_code ignored; !std::filesystem::is_regular_file(file_, ignored)) {

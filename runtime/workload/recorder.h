@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "templates/problem.h"
+#include "framework/operation.h"
 
 namespace hotforge::workload {
 

@@ -5,15 +5,14 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "framework/case_reader.h"
 #include "runtime/workload/case.h"
 #include "runtime/workload/model.h"
-#include "templates/case_reader.h"
 
 namespace hotforge {
 namespace {
 
 namespace fs = std::filesystem;
-using workload::Json;
 using workload::within;
 
 std::vector<workload::Case> read_cases(const Json& list) {
@@ -53,8 +52,8 @@ detail::WorkloadData read_input(std::string_view text, const ModelOptions& optio
   if (std::error_code ignored; !folder.empty() && fs::exists(beside, ignored)) {
     quantization = within(beside.string(), [&] { return workload::parse_json(workload::read_text(beside)); });
   }
-  const workload::Model model = workload::read_model(file, quantization, options);
-  return {read_cases(workload::model_cases(model, options)), model.uncovered};
+  const Model model = workload::read_model(file, quantization, options);
+  return {read_cases(model_cases(model, options)), model.uncovered};
 }
 
 }  // namespace

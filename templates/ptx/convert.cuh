@@ -1,7 +1,7 @@
 // Widening e4m3 values in registers.
 #pragma once
 
-#include "templates/numeric.cuh"
+#include "templates/common/numeric.cuh"
 
 namespace hotforge::ptx {
 

@@ -1,7 +1,7 @@
 // Single-instruction arithmetic: approximations from the special function unit, and comparisons.
 #pragma once
 
-#include "templates/portable.cuh"
+#include "templates/common/portable.cuh"
 
 namespace hotforge::ptx {
 

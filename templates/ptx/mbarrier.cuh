@@ -80,7 +80,7 @@ class Barrier {
 #endif
   }
 
-  [[nodiscard]] HF_INLINE u32 address() const { return shared_address(&state_); }
+  HF_INLINE u32 address() const { return shared_address(&state_); }
 
  private:
   u64 state_;
@@ -101,8 +101,8 @@ HF_INLINE bool elect() {
 template <u32 kStages>
 class Ring {
  public:
-  [[nodiscard]] HF_INLINE u32 stage() const { return count_ % kSpan; }
-  [[nodiscard]] HF_INLINE u32 phase() const { return count_ / kSpan & 1; }
+  HF_INLINE u32 stage() const { return count_ % kSpan; }
+  HF_INLINE u32 phase() const { return count_ / kSpan & 1; }
   HF_INLINE void advance() { count_ += kStages != kSpan && stage() == kStages - 1 ? kSpan - kStages + 1 : 1; }
 
  private:

@@ -7,7 +7,7 @@
 // load_matrices in ptx/shared.cuh fills A and B.
 #pragma once
 
-#include "templates/numeric.cuh"
+#include "templates/common/numeric.cuh"
 
 namespace hotforge::ptx {
 
@@ -26,12 +26,6 @@ HF_INLINE void mma(float* d, const u32* a, u32 b0, u32 b1) {
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
-}
-
-/// Transposes an 8 x 8 matrix of 16-bit values, of which a lane holds row g, columns 2t and 2t + 1.
-HF_INLINE u32 transpose(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
 }
 
 }  // namespace hotforge::ptx

@@ -4,7 +4,7 @@
 // puts row i in lane i, and warp w of a block can read only lanes 32 * (w % 4) and the next 31.
 #pragma once
 
-#include "templates/portable.cuh"
+#include "templates/common/portable.cuh"
 #ifdef __CUDACC__
 #include "templates/ptx/mbarrier.cuh"
 #endif

@@ -8,24 +8,6 @@ namespace hotforge::ptx {
 HF_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map)); }
 
 /// Loads one box. Coordinates are innermost first, one for each of the map's dimensions.
-HF_INLINE void tma_load(u32 to, const TensorMap& map, Barrier& full, int x, int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
-      "[%2];"
-      :
-      : "r"(to), "l"(&map), "r"(full.address()), "r"(x), "r"(y)
-      : "memory");
-}
-
-HF_INLINE void tma_load(u32 to, const TensorMap& map, Barrier& full, int x, int y, int z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], "
-      "[%2];"
-      :
-      : "r"(to), "l"(&map), "r"(full.address()), "r"(x), "r"(y), "r"(z)
-      : "memory");
-}
-
 HF_INLINE void tma_load(u32 to, const TensorMap& map, Barrier& full, int x, int y, int z, int w) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, "
@@ -50,6 +32,41 @@ HF_INLINE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w, in
                :
                : "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v)
                : "memory");
+}
+
+/// A cache hint for the copies below.
+HF_INLINE u64 l2_policy(bool read_once) {
+  u64 once;
+  u64 again;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(again));
+  return read_once ? once : again;
+}
+
+/// A box of whole rows, from a map of (column, row, page).
+HF_INLINE void tma_load_rows(u32 to, const TensorMap& map, Barrier& full, int row, int page, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {0, %3, %4}], [%2], %5;"
+      :
+      : "r"(to), "l"(&map), "r"(full.address()), "r"(row), "r"(page), "l"(policy)
+      : "memory");
+}
+
+HF_INLINE void tma_prefetch_rows(const TensorMap& map, int row, int page, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {0, %1, %2}], %3;"
+               :
+               : "l"(&map), "r"(row), "r"(page), "l"(policy));
+}
+
+/// Needs no map. Both addresses and the size are multiples of 16 bytes.
+HF_INLINE void bulk_load(u32 to, const void* from, int bytes, Barrier& full, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(full.address()), "l"(policy)
+      : "memory");
 }
 
 /// Stores one box, but for its out-of-range elements.

@@ -1,13 +1,20 @@
 // Warp-level and grid-level primitives.
 #pragma once
 
-#include "templates/portable.cuh"
+#include "templates/common/portable.cuh"
 
 namespace hotforge::ptx {
 
 constexpr u32 kAllLanes = 0xFFFFFFFF;
 
 HF_INLINE int lane() { return static_cast<int>(threadIdx.x % 32); }
+
+/// The lane, as a value from which the compiler computes nothing ahead of time.
+HF_INLINE u32 fresh_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(lane));
+  return lane % 32;
+}
 
 /// Tells the compiler that every lane holds the same value, so that it can live in a uniform register.
 template <class T>
@@ -26,6 +33,17 @@ HF_INLINE float quad_max(float value) {
 HF_INLINE float quad_sum(float value) {
   value += __shfl_xor_sync(kAllLanes, value, 1);
   return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+/// The sum over this lane and those below it.
+template <class T>
+HF_INLINE T inclusive_scan(T value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane() >= distance) value += below;
+  }
+  return value;
 }
 
 /// Named barriers. Id 0 is __syncthreads().

@@ -5,26 +5,17 @@
 // across a loop's back edge, makes ptxas serialise every wgmma in the kernel.
 #pragma once
 
-#include "templates/portable.cuh"
+#include "templates/common/portable.cuh"
 
 namespace hotforge::ptx {
 
 /// A run of 64 x N products into one accumulator, as one statement, which compiles faster than one for each.
-/// Its operand lists are too long to write by hand, so SourceWriter::wgmma generates:
+/// Its operand lists are too long to write by hand, so the host generates:
 ///   from_shared<bool kTransposeB>(float (&d)[N / 2], A a, B b, bool accumulate)
 ///   from_registers<bool kTransposeB>(float (&d)[N / 2], const u32* a, B b, bool accumulate)
 /// a(step) and b(step) give descriptors; A in registers takes four a step.
 template <int N, int kSteps>
 struct WgmmaRun;
-
-/// A single product.
-template <int N>
-struct Wgmma {
-  HF_INLINE static void from_shared(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {
-    WgmmaRun<N, 1>::from_shared(
-        d, [=](int) { return a; }, [=](int) { return b; }, accumulate);
-  }
-};
 
 /// Comes first, and after any ordinary write to an accumulator or to A's registers.
 HF_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }

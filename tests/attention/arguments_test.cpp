@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "hotforge/q_tma.h"
+#include "hotforge/runtime.h"
 #include "tests/attention/host.h"
 
 namespace hotforge::testing {
@@ -11,9 +12,9 @@ using ::testing::HasSubstr;
 using ::testing::StartsWith;
 using Shape = std::initializer_list<std::int64_t>;
 
-Tensor bf16(Shape shape) { return unread(DType::bf16, shape); }
-Tensor fp32(Shape shape) { return unread(DType::f32, shape); }
-Tensor ints(Shape shape) { return unread(DType::i32, shape); }
+Tensor bf16(Shape shape) { return unread(DType::bf16, shape, 0); }
+Tensor fp32(Shape shape) { return unread(DType::f32, shape, 0); }
+Tensor ints(Shape shape) { return unread(DType::i32, shape, 0); }
 
 AttentionArgs good() {
   return {.q = bf16({2, 10, 8, 64}),
@@ -30,12 +31,14 @@ struct Mistake {
 
 template <class Args>
 void expect_refusals(const Args& right, const std::vector<Mistake<Args>>& mistakes) {
-  EXPECT_EQ(refusal([&] { Operation<Args>::signature(right); }), "no error");
+  const Operation& operation =
+      operation_named(std::is_same_v<Args, MergeArgs> ? "merge_attention" : "attention");
+  EXPECT_EQ(refusal([&] { (void)operation.signature(&right); }), "no error");
   for (const Mistake<Args>& mistake : mistakes) {
     Args args = right;
     EXPECT_THAT(refusal([&] {
                   mistake.make(args);
-                  Operation<Args>::signature(args);
+                  (void)operation.signature(&args);
                 }),
                 StartsWith(mistake.message));
   }
@@ -172,10 +175,9 @@ TEST(AttentionArguments, BadMergesAreRefusedByName) {
 }
 
 TEST(AttentionArguments, APlanTakesOtherSizesButNotAnotherVariant) {
-  const attention::Variant compiled = attention::check_call(good()).variant;
-  const auto run = [&](const AttentionArgs& args) {
-    return refusal([&] { attention::check_call(args, compiled); });
-  };
+  Runtime runtime{RuntimeOptions()};
+  const AttentionPlan plan = prepare(good(), {.pins = Config("family=naive"), .runtime = &runtime});
+  const auto run = [&](const AttentionArgs& args) { return refusal([&] { plan.run(args); }); };
   AttentionArgs args = good();
   args.q = bf16({777, 8, 64});
   args.out = bf16({777, 8, 64});
@@ -184,10 +186,10 @@ TEST(AttentionArguments, APlanTakesOtherSizesButNotAnotherVariant) {
   args.scale = 3;
   EXPECT_EQ(run(args), "no error");
   args.mask = Mask::causal();
-  EXPECT_THAT(run(args), StartsWith("mask is causal"));
+  EXPECT_THAT(run(args), HasSubstr("mask=causal\" but the plan is for"));
   args = good();
   args.q.strides[2] = 65;
-  EXPECT_THAT(run(args), HasSubstr("unaligned\" but the plan is for"));
+  EXPECT_THAT(run(args), HasSubstr("unaligned mask=none\" but the plan is for"));
 }
 
 std::string text(const QTmaLayout& l) {

@@ -3,8 +3,8 @@
 
 #include "base/tensor.h"
 #include "examples/mask_functors.h"
+#include "framework/embedded.h"
 #include "jit/compiler.h"
-#include "templates/embedded.h"
 #include "tests/attention/host.h"
 
 namespace hotforge::testing {
@@ -40,7 +40,7 @@ AttentionArgs args_of(const Shape& s) {
 }
 
 Selection select(const AttentionArgs& args, const Gpu& gpu, std::string_view pins = "") {
-  return Operation<AttentionArgs>::problem(args)->select(gpu, Config(pins));
+  return erased_problem(args)->select(gpu, Config(pins));
 }
 
 Selection select(const Shape& shape, std::string_view gpu, std::string_view pins = "") {
@@ -139,12 +139,12 @@ TEST(AttentionDispatch, ImpossiblePinsAreRefusedWithEachFamilysReason) {
 jit::Compiled compile(const Problem& problem, std::string_view name, std::string_view pins) {
   const Gpu& gpu = known_gpu(name);
   const Config config = problem.select(gpu, Config(pins)).candidates.front();
-  return jit::Compiler::from_files(embedded_templates()).compile(problem.source(gpu, config), {gpu.target()});
+  return jit::Compiler(embedded_templates()).compile(problem.source(gpu, config), {gpu.target()});
 }
 
 void expect_clean(const Shape& shape, std::string_view gpu, std::string_view pins,
                   const std::vector<const char*>& instructions) {
-  const auto problem = Operation<AttentionArgs>::problem(args_of(shape));
+  const auto problem = erased_problem(args_of(shape));
   SCOPED_TRACE(fmt::format("{} on {} with {}", problem->variant(), gpu, pins));
   const jit::Compiled compiled = compile(*problem, gpu, pins);
   EXPECT_EQ(compiled.report.flaw(), "");
@@ -176,7 +176,8 @@ TEST(AttentionCompiles, Fa3ForHopper) {
 TEST(AttentionCompiles, NaiveAndMergeForEveryTarget) {
   const Tensor values = unread(DType::bf16, {10, 8, 64});
   const Tensor lse = unread(DType::f32, {8, 10});
-  const auto merge = Operation<MergeArgs>::problem({values, lse, values, lse, values, lse});
+  const MergeArgs args{values, lse, values, lse, values, lse};
+  const auto merge = operation_named("merge_attention").problem(&args);
   for (const char* gpu : kOneGpuOfEachTarget) {
     expect_clean({.depth = 64, .dtype = DType::f32}, gpu, "", {"attention_naive"});
     EXPECT_EQ(compile(*merge, gpu, "").report.flaw(), "") << gpu;
@@ -195,14 +196,14 @@ TEST(AttentionCompiles, ExampleFunctorsIntoTheFastKernels) {
 TEST(AttentionDispatch, AFunctorsStandInSpansTheGapsOfAView) {
   Tensor view = unread(DType::i32, {4, 4096});
   view.strides[0] = 10000;
-  const auto problem = Operation<AttentionArgs>::problem(args_of({.mask = examples::packed_documents(view)}));
-  const Mask& kept = static_cast<const attention::AttentionProblem&>(*problem).mask();
+  const auto problem = erased_problem(args_of({.mask = examples::packed_documents(view)}));
+  const Mask& kept = attention::kOperation.typed(*problem).mask;
   EXPECT_EQ(elements(kept.nodes()[1].functor.fields()[0].tensor), 3 * 10000 + 4096);
 }
 
 std::string functor_error(std::string_view source) {
-  const auto problem = Operation<AttentionArgs>::problem(
-      args_of({.mask = Mask::custom(Functor("my_mask", source).bind("limit", 5))}));
+  const auto problem =
+      erased_problem(args_of({.mask = Mask::custom(Functor("my_mask", source).bind("limit", 5))}));
   return error_of(ErrorKind::compile, [&] { compile(*problem, "h100", ""); });
 }
 

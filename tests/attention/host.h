@@ -11,7 +11,7 @@ namespace hotforge::testing {
 /// What a kernel would be given, over host memory.
 inline attention::AttentionParams params_of(const AttentionArgs& args) {
   attention::AttentionParams params{};
-  attention::fill_params(args, attention::check_call(args), params);
+  attention::fill_params(attention::kOperation.check(args), params);
   return params;
 }
 

@@ -2,15 +2,23 @@
 #include <numeric>
 #include <set>
 
-#include "templates/attention/fa2/layout.cuh"
-#include "templates/attention/fa3/layout.cuh"
-#include "templates/attention/fragment.cuh"
+#include "templates/attention/common/fragment.cuh"
+#include "templates/attention/sm80/layout.cuh"
+#include "templates/attention/sm90/layout.cuh"
 #include "tests/attention/draw.h"
 
 namespace hotforge::testing {
 namespace {
 
 using namespace attention;
+
+// False if the index names no work.
+bool locate(const AttentionParams& p, Schedule schedule, Tiling tiling, int heads, u32 index,
+            TileCoord& place) {
+  const BatchSpan span = batch_span_at(p, tiling, index / (heads / tiling.heads));
+  if (span.blocks != 0) place = place_in(span, schedule, tiling, heads, index);
+  return span.blocks != 0;
+}
 
 RC_GTEST_PROP(AttentionSchedule, NamesEachQueryOfEachHeadOnce, ()) {
   const bool ragged = between(0, 1) == 1;
@@ -32,12 +40,12 @@ RC_GTEST_PROP(AttentionSchedule, NamesEachQueryOfEachHeadOnce, ()) {
       static_cast<u32>(between(1, 12))};
 
   std::set<std::array<int, 3>> rows;
-  for (u32 index = 0; index < schedule.items; ++index) {
-    ItemPlace place{};
+  for (u32 index = 0; index < schedule.work_tiles; ++index) {
+    TileCoord place{};
     if (!locate(p, schedule, tiling, heads, index, place)) continue;
     RC_ASSERT(place.batch < p.batch && place.head + tiling.heads <= heads);
-    const Item item = make_item<Causal>(p, tiling, place);
-    for (int row = 0; item.tiles > 0 && row < item.queries * tiling.heads; ++row) {
+    const WorkTile item = make_work_tile<Causal>(p, tiling, place);
+    for (int row = 0; item.key_tiles > 0 && row < item.queries * tiling.heads; ++row) {
       const int query = item.query + row / tiling.heads;
       RC_ASSERT(query >= 0 && query < static_cast<int>(lengths[item.batch]));
       RC_ASSERT(item.q_row - item.query == (ragged ? static_cast<int>(offsets[item.batch]) : 0));
@@ -47,13 +55,13 @@ RC_GTEST_PROP(AttentionSchedule, NamesEachQueryOfEachHeadOnce, ()) {
   RC_ASSERT(rows.size() == std::size_t{offsets.back() - offsets.front()} * heads);
 }
 
-TEST(AttentionSchedule, TakesASectionsLongestItemsFirst) {
+TEST(AttentionSchedule, TakesASectionsLongestTilesFirst) {
   AttentionParams p{};
   p.batch = 1;
   p.q_rows = 24;
   std::string order;
   for (u32 index = 0; index < 9; ++index) {
-    ItemPlace place{};
+    TileCoord place{};
     ASSERT_TRUE(locate(p, {9, 2}, {8, 1, 16}, 3, index, place));
     order += std::to_string(place.head) + ":" + std::to_string(place.block) + " ";
   }
@@ -71,21 +79,21 @@ RC_GTEST_PROP(AttentionSchedule, PersistentBlocksStrideOverEachIndexOnce, ()) {
   RC_ASSERT(visits == std::vector(items, 1));
 }
 
-RC_GTEST_PROP(AttentionSchedule, AnItemsPartsTakeEachTileOnceAndKnowTheirCount, ()) {
+RC_GTEST_PROP(AttentionSchedule, AWorkTilesPartsTakeEachTileOnceAndKnowTheirCount, ()) {
   const Tiling tiling{8, 1, 16};
-  const Item whole{.tiles = between(1, 40), .origin = between(0, 100)};
+  const WorkTile whole{.key_tiles = between(1, 40), .origin = between(0, 100)};
   const u32 parts = between(1, 50);
   int next = whole.origin;
   std::vector<u32> counts;
   for (u32 slot = 3 * parts; slot < 4 * parts; ++slot) {
-    Item part = whole;
+    WorkTile part = whole;
     cut(part, tiling, slot, parts);
-    if (part.tiles == 0) continue;
+    if (part.key_tiles == 0) continue;
     RC_ASSERT(part.origin == next && part.slot == 3 * parts + counts.size());
-    next += part.tiles * tiling.bn;
+    next += part.key_tiles * tiling.bn;
     counts.push_back(part.parts);
   }
-  RC_ASSERT(next == whole.origin + whole.tiles * tiling.bn);
+  RC_ASSERT(next == whole.origin + whole.key_tiles * tiling.bn);
   RC_ASSERT(counts == std::vector<u32>(counts.size(), counts.size()));
 }
 

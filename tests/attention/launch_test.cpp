@@ -140,12 +140,12 @@ TEST_F(AttentionLaunch, PlansKeepToAGreenContextsSmsAndClusters) {
 TEST_F(AttentionLaunch, ALooseBoundIsTunedOnLikelyLengths) {
   // Pools of 150 keys a sequence and of a whole GPU, under a model's whole context.
   for (const std::int64_t pages : {5120, 1'000'000}) {
-    const auto problem = Operation<AttentionArgs>::problem({.q = unread(DType::bf16, {512, 1, 32, 128}),
-                                                            .k = unread(DType::bf16, {pages, 16, 8, 128}),
-                                                            .v = unread(DType::bf16, {pages, 16, 8, 128}),
-                                                            .out = unread(DType::bf16, {512, 1, 32, 128}),
-                                                            .kv_lengths = unread(DType::i32, {512}),
-                                                            .page_table = unread(DType::i32, {512, 8192})});
+    const auto problem = erased_problem({.q = unread(DType::bf16, {512, 1, 32, 128}),
+                                         .k = unread(DType::bf16, {pages, 16, 8, 128}),
+                                         .v = unread(DType::bf16, {pages, 16, 8, 128}),
+                                         .out = unread(DType::bf16, {512, 1, 32, 128}),
+                                         .kv_lengths = unread(DType::i32, {512}),
+                                         .page_table = unread(DType::i32, {512, 8192})});
     EXPECT_EQ(problem->bucket().text(), "batch=512 queries=1 keys=131072 total=512 span=0");
     EXPECT_NEAR(problem->work().bytes, std::min(pages * 65536.0, 0x1p30), 2e7);
 

@@ -1,8 +1,8 @@
 // The kernels' masks, classifiers and tile ranges, run on the host against plain statements of their meaning.
 #include <set>
 
-#include "templates/attention/item.cuh"
-#include "templates/numeric.cuh"
+#include "templates/attention/common/work_tile.cuh"
+#include "templates/common/numeric.cuh"
 #include "tests/attention/draw.h"
 #include "tests/attention/host.h"
 
@@ -53,8 +53,8 @@ class Masked {
     for (int batch = 0; batch < kBatch; ++batch) {
       int queries = 0;
       for (int block = 0; block <= p_.q_rows / tiling.tokens; ++block) {
-        const Item item = make_item<M>(p_, tiling, {batch, 0, block});
-        if (item.tiles == 0) continue;
+        const WorkTile item = make_work_tile<M>(p_, tiling, {batch, 0, block});
+        if (item.key_tiles == 0) continue;
         RC_ASSERT(item.query == queries);
         RC_ASSERT(item.position == (p_.top_left ? 0 : p_.kv_rows - p_.q_rows) + queries);
         queries += item.queries;
@@ -66,17 +66,17 @@ class Masked {
   }
 
  private:
-  void check_range(const Item& item, Tiling tiling) const {
+  void check_range(const WorkTile& item, Tiling tiling) const {
     RC_ASSERT(item.keys.begin <= item.keys.end && item.keys.end <= p_.kv_rows);
-    RC_ASSERT(item.origin <= item.keys.begin && item.keys.end <= item.origin + item.tiles * tiling.bn);
+    RC_ASSERT(item.origin <= item.keys.begin && item.keys.end <= item.origin + item.key_tiles * tiling.bn);
     if (item.keys.begin == item.keys.end) return;
     // Keys before the first query's range may be garbage, and no tile is empty.
     RC_ASSERT(item.keys.begin >= oracle_.first_key(item.batch, item.position - item.query));
     RC_ASSERT(item.keys.begin < item.origin + tiling.bn);
-    RC_ASSERT(item.keys.end > item.origin + (item.tiles - 1) * tiling.bn);
+    RC_ASSERT(item.keys.end > item.origin + (item.key_tiles - 1) * tiling.bn);
   }
 
-  void check_scores(const Item& item, Tiling tiling, bool tight) const {
+  void check_scores(const WorkTile& item, Tiling tiling, bool tight) const {
     for (int key = 0; key < p_.kv_rows; ++key) {
       const Visible tile = item.keys.holds(key)
                                ? classify_tile<M>(p_, tiling, item, (key - item.origin) / tiling.bn)
@@ -166,9 +166,10 @@ TEST(AttentionMasks, TheLargestWindowsAndChunksDoNotOverflow) {
 TEST(AttentionMasks, TheDeclaredTypeFindsEachPartsWords) {
   const Mask mask =
       (Mask::window(5, 6) | Mask::custom(Functor("f", "").bind("edge", 7))) & Mask::chunked_causal(8);
-  SourceWriter writer("kernel", "scope");
+  SourceWriter writer;
+  writer.kernel({"kernel.cuh", "scope", "kernel"});
   write_mask(writer, mask);
-  EXPECT_THAT(writer.finish("kernel.cuh").text,
+  EXPECT_THAT(writer.finish().text,
               ::testing::HasSubstr("Both<Either<Window<0>, Custom<2, Functor0>>, Both<Chunked<3>, Causal>>"));
   std::array<u64, 4> words{};
   fill_mask_words(mask, words.data());

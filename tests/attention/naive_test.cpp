@@ -1,17 +1,32 @@
 // The naive kernel's body and the merge's arithmetic, run on the host against fp64.
-#include "templates/attention/naive.cuh"
+#include "templates/attention/naive/naive.cuh"
 
-#include "templates/attention/merge.cuh"
+#include "templates/merge_attention/params.cuh"
 #include "tests/attention/host.h"
 
 namespace hotforge::testing {
 namespace {
 
 using namespace attention;
+using merge::merge_weights;
+
+template <class M, int kPageKeys, class T, class Out, int kQkDepth, int kVDepth, bool kAligned, class Kv>
+struct Traits {
+  using Element = T;
+  using KvElement = Kv;
+  using Output = Out;
+  using Mask = M;
+  static constexpr int kHeads = 6;
+  static constexpr int kKvHeads = 2;
+  static constexpr int kDepth = kQkDepth;
+  static constexpr int kValueDepth = kVDepth;
+  static constexpr int kPage = kPageKeys;
+  static constexpr bool kUnaligned = !kAligned;
+};
 
 // Runs every thread of the kernel. The template arguments must agree with the case.
 template <class M, int kPage = 0, class T = Half, class Output = T, int kDepth = 8, int kValueDepth = 16,
-          int kRun = 1, class Kv = T>
+          bool kAligned = false, class Kv = T>
 std::string run_naive(Case c) {
   c.heads = 6;
   c.kv_heads = 2;
@@ -20,8 +35,8 @@ std::string run_naive(Case c) {
   c.page = kPage;
   Instance instance(c);
   const AttentionParams p = params_of(instance.args());
-  for (i64 thread = 0; thread < naive_threads(p, 6, kValueDepth); ++thread) {
-    Naive<T, Output, M, 6, 3, kDepth, kValueDepth, kPage, kRun, Kv>::run(p, thread);
+  for (i64 thread = 0; thread < naive::thread_count(p, 6, kValueDepth); ++thread) {
+    naive::Naive<Traits<M, kPage, T, Output, kDepth, kValueDepth, kAligned, Kv>>::run(p, thread);
   }
   return instance.check();
 }
@@ -76,12 +91,12 @@ TEST(AttentionNaive, TakesEveryDtypeAndDepth) {
   Case c = uneven();
   EXPECT_EQ((run_naive<Unmasked, 0, Half, Half, 127, 127>(c)), "");
   c.dtype = DType::f32;
-  EXPECT_EQ((run_naive<Unmasked, 0, float, float, 12, 300, 4>(c)), "");
+  EXPECT_EQ((run_naive<Unmasked, 0, float, float, 12, 300, true>(c)), "");
   c.dtype = DType::bf16;
   c.out_dtype = DType::f32;
-  EXPECT_EQ((run_naive<Unmasked, 0, BFloat16, float, 16, 136, 8>(c)), "");
+  EXPECT_EQ((run_naive<Unmasked, 0, BFloat16, float, 16, 136, true>(c)), "");
   c.sharpness = 1e18;
-  EXPECT_EQ((run_naive<Unmasked, 0, BFloat16, float, 16, 136, 8>(c)), "");
+  EXPECT_EQ((run_naive<Unmasked, 0, BFloat16, float, 16, 136, true>(c)), "");
 }
 
 TEST(AttentionNaive, TakesAnE4m3CacheWithDescales) {
@@ -89,7 +104,7 @@ TEST(AttentionNaive, TakesAnE4m3CacheWithDescales) {
   c.e4m3_kv = true;
   c.k_descales = {0.5F, 3, -1};
   c.v_descales = {0.25F};
-  EXPECT_EQ((run_naive<Causal, 0, Half, Half, 8, 16, 1, E4M3>(c)), "");
+  EXPECT_EQ((run_naive<Causal, 0, Half, Half, 8, 16, false, E4M3>(c)), "");
 }
 
 TEST(AttentionNaive, TheReferenceRejectsAnotherMask) { EXPECT_NE(run_naive<Unmasked>(uneven(causal())), ""); }
@@ -97,7 +112,7 @@ TEST(AttentionNaive, TheReferenceRejectsAnotherMask) { EXPECT_NE(run_naive<Unmas
 TEST(AttentionMerge, WeighsBothSidesAsFp64Does) {
   for (const double base : {0.0, 200.0, -18100.0}) {
     for (const double gap : {0.0, 0.25, -3.0, 60.0, -200.0}) {
-      const MergeWeights weights = merge_weights(static_cast<float>(base), static_cast<float>(base + gap));
+      const merge::Weights weights = merge_weights(static_cast<float>(base), static_cast<float>(base + gap));
       const double share = 1 / (1 + std::exp(gap));
       EXPECT_NEAR(weights.mix(3, -5), 3 * share - 5 * (1 - share), 1e-5);
       EXPECT_NEAR(weights.lse, base + std::log1p(std::exp(gap)), 1e-6 * (1 + std::abs(base) + std::abs(gap)));

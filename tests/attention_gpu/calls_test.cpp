@@ -6,7 +6,7 @@
 #include "base/tensor.h"
 #include "driver/stream.h"
 #include "hotforge/runtime.h"
-#include "templates/numeric.cuh"
+#include "templates/common/numeric.cuh"
 #include "tests/attention_gpu/jobs.h"
 
 namespace hotforge::testing {
@@ -135,9 +135,8 @@ TEST_F(AttentionCalls, SchedulersGiveTheSameBits) {
   checks_by_itself_ = true;
   if (current_gpu().arch != 90) GTEST_SKIP() << "FA3 needs SM90";
   Instance instance(busy());
-  Config config = Operation<AttentionArgs>::problem(instance.args())
-                      ->select(current_gpu(), Config("family=fa3"))
-                      .candidates.front();
+  Config config =
+      erased_problem(instance.args())->select(current_gpu(), Config("family=fa3")).candidates.front();
   ASSERT_EQ(run_and_check(instance, config.set("scheduler", "queued"), nullptr), "");
   const std::string queued = result_bits(instance);
   for (const char* scheduler : {"transient", "tiled"}) {

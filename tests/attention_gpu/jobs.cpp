@@ -17,9 +17,10 @@ bool should_take(std::string_view family, const Case& c) {
 }  // namespace
 
 std::vector<Config> configs_for(const Instance& instance, bool all_candidates) {
-  const auto problem = Operation<AttentionArgs>::problem(instance.args());
+  const auto problem = erased_problem(instance.args());
   std::vector<Config> configs;
-  for (const attention::AttentionFamily* family : attention::families()) {
+  for (const attention::AttentionFamily* family :
+       {&attention::kFa3, &attention::kFa2, &attention::kDecode, &attention::kNaive}) {
     if (!should_take(family->name, instance.description())) continue;
     const auto candidates = problem->select(current_gpu(), Config().set("family", family->name)).candidates;
     configs.insert(configs.end(), candidates.begin(),

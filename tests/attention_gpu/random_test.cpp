@@ -170,7 +170,7 @@ Config draw_change(std::string_view family, Draw& draw) {
 // Any family and candidate, with some settings then changed at random where that leaves it valid.
 Config draw_config(const Instance& instance, Draw& draw) {
   if (instance.description().batch_invariant) return {};
-  const auto problem = Operation<AttentionArgs>::problem(instance.args());
+  const auto problem = erased_problem(instance.args());
   // The naive kernel is last, and has few paths to cover. The family that a call would get has the most say.
   const std::vector<Config> firsts = configs_for(instance, false);
   const int fast = std::max(static_cast<int>(firsts.size()) - 1, 1);
@@ -180,14 +180,15 @@ Config draw_config(const Instance& instance, Draw& draw) {
   const std::vector<Config> candidates =
       problem->select(current_gpu(), Config().set("family", first.word("family"))).candidates;
   Config config = candidates[draw.between(0, static_cast<int>(candidates.size()) - 1)];
-  const attention::AttentionFamily& family = family_of(attention::families(), config);
+  const attention::AttentionProblem& typed = attention::kOperation.typed(*problem);
+  const attention::Families families = attention::kOperation.families_for(typed);
+  const attention::AttentionFamily& family =
+      **std::ranges::find(families, config.word("family"), &attention::AttentionFamily::name);
   for (int i = 0; i < 5; ++i) {
     const Config change = draw_change(family.name, draw);
     Config changed = config;
     for (const auto& [name, value] : change.entries()) changed.set(name, value);
-    if (family.flaw(static_cast<const attention::AttentionProblem&>(*problem), current_gpu(), changed)
-            .empty())
-      config = changed;
+    if (family.fits(typed, current_gpu(), changed)) config = changed;
   }
   return config;
 }

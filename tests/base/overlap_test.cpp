@@ -76,9 +76,10 @@ TEST(Overlap, TellsLargeSlicesOfOneBufferApart) {
 
 TEST(Overlap, AnUpdateInPlaceMustBeTheVerySameView) {
   const Tensor out(address(0), DType::f16, {4, 8});
-  const Written written("out", out);
+  const std::array<std::string_view, 1> in_place_of{"residual"};
+  const Written written("out", out, in_place_of);
   const auto in_place = [&](const Tensor& input) {
-    return refusal([&] { written.expect_apart_or_same("residual", input); });
+    return refusal([&] { written.expect_apart("residual", input); });
   };
   EXPECT_EQ(in_place(Tensor(address(0), DType::f16, {4, 8})), "no error");
   EXPECT_EQ(in_place(Tensor(address(64), DType::f16, {4, 8})), "no error");
@@ -86,6 +87,8 @@ TEST(Overlap, AnUpdateInPlaceMustBeTheVerySameView) {
                               Tensor(address(0), DType::f16, {4, 8}, {16, 1})}) {
     EXPECT_THAT(in_place(input), ::testing::HasSubstr("shares memory with residual"));
   }
+  EXPECT_THAT(refusal([&] { written.expect_apart("a", Tensor(out)); }),
+              ::testing::HasSubstr("shares memory with a"));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 #include "tests/cli/program.h"
 
 namespace hotforge::testing {
@@ -300,7 +300,7 @@ TEST_F(Commands, AnUpgradeMakesStaleOnlyTheKernelsThatItChangesAndPruneKeepsEver
                                  engine.kernels().key(item.problem->source(gpu, config), gpu)});
   }
   fs::copy(SOURCE_FOLDER "/templates", folder_ / "upgraded", fs::copy_options::recursive);
-  std::ofstream(folder_ / "upgraded/fp4_gemv/params.cuh", std::ios::app) << "// A comment.\n";
+  std::ofstream(folder_ / "upgraded/fp4_gemv/common/params.cuh", std::ios::app) << "// A comment.\n";
   environment_["HOTFORGE_TEMPLATES"] = "upgraded";
 
   const Json listed = json("cache list")["files"][0]["tunings"];

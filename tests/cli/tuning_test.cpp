@@ -6,7 +6,7 @@
 
 #include "base/hash.h"
 #include "hotforge/hotforge.h"
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 #include "tests/cli/program.h"
 #include "tests/fake_driver/fake_driver.h"
 

@@ -20,17 +20,17 @@ struct Piece {
   int team;
   int first;
   int end;
-  Meeting meeting;
+  Reduction reduction;
 };
 
 struct Sharing {
-  Line line{};
-  std::vector<Stretch> items;
+  StreamK stream_k{};
+  std::vector<TileSteps> items;
   std::vector<std::vector<Piece>> pieces;
   /// The steps that each team takes.
   std::vector<i64> loads;
 
-  Sharing(const std::vector<int>& steps, int teams, int partitions, float worth = 1e6F) : loads(teams) {
+  Sharing(const std::vector<int>& steps, int teams, int partitions, float step_cost = 1e6F) : loads(teams) {
     u64 length = 0;
     for (const int count : steps) {
       items.push_back({length, count,
@@ -39,15 +39,15 @@ struct Sharing {
                                                 : grain_of(count, partitions)});
       length += count;
     }
-    line = Line::among(teams, length, static_cast<int>(steps.size()), worth);
-    for (const Stretch& item : items) {
+    stream_k = StreamK::among(teams, length, static_cast<int>(steps.size()), step_cost);
+    for (const TileSteps& item : items) {
       pieces.emplace_back();
       for (int team = 0; team < teams; ++team) {
-        const int first = item.cut_after(item.step_at(line.share_of(team).begin));
-        const int end = item.cut_after(item.step_at(line.share_of(team).end));
+        const int first = item.cut_after(item.step_at(stream_k.share_of(team).begin));
+        const int end = item.cut_after(item.step_at(stream_k.share_of(team).end));
         if (first >= end) continue;
         pieces.back().push_back(
-            {team, first, end, line.meeting(item, team, first, partitions == kFixedCuts)});
+            {team, first, end, stream_k.reduction(item, team, first, partitions == kFixedCuts)});
         loads[team] += end - first;
       }
     }
@@ -66,8 +66,8 @@ std::vector<int> drawn_steps() {
 }
 
 // What is wrong with a sharing, if anything.
-std::string fault_of(const std::vector<int>& steps, int teams, int partitions, float worth) {
-  const Sharing sharing(steps, teams, partitions, worth);
+std::string fault_of(const std::vector<int>& steps, int teams, int partitions, float step_cost) {
+  const Sharing sharing(steps, teams, partitions, step_cost);
   const bool fixed = partitions == kFixedCuts;
   std::set<int> counters;
   // A slot is for one shared item, or for the items that one team has to itself, which take turns.
@@ -76,27 +76,29 @@ std::string fault_of(const std::vector<int>& steps, int teams, int partitions, f
     const std::vector<Piece>& pieces = sharing.pieces[i];
     const int grain = sharing.items[i].grain;
     if (pieces.empty()) return "an item has no team";
-    const Meeting& meeting = pieces[0].meeting;
+    const Reduction& reduction = pieces[0].reduction;
     int next_step = 0;
     int next_slot = 0;
     for (const Piece& piece : pieces) {
-      const Meeting& m = piece.meeting;
+      const Reduction& m = piece.reduction;
       if (piece.first != next_step || piece.first % grain != 0)
         return "a step is missed, repeated or cut wrongly";
       if (m.teams != std::ssize(pieces)) return "a counter waits for the wrong number of teams";
-      if (m.counter != meeting.counter || m.first_slot != meeting.first_slot || m.slots != meeting.slots)
+      if (m.counter != reduction.counter || m.first_slot != reduction.first_slot ||
+          m.slots != reduction.slots)
         return "teams meet in different places";
       if (m.mine != next_slot) return "partials are out of key order";
       next_step = piece.end;
       next_slot += fixed ? ceil_div(piece.end - piece.first, grain) : 1;
     }
-    if (next_step != steps[i] || next_slot != meeting.slots) return "the last steps or partials are missing";
-    if (partitions > 0 && meeting.slots > partitions) return "more parts than were asked for";
-    const bool shared = meeting.teams > 1;
-    if (shared && (meeting.counter >= teams || !counters.insert(meeting.counter).second))
+    if (next_step != steps[i] || next_slot != reduction.slots)
+      return "the last steps or partials are missing";
+    if (partitions > 0 && reduction.slots > partitions) return "more parts than were asked for";
+    const bool shared = reduction.teams > 1;
+    if (shared && (reduction.counter >= teams || !counters.insert(reduction.counter).second))
       return "a counter is not the item's own";
-    for (int slot = meeting.first_slot; meeting.slots > 1 && slot < meeting.first_slot + meeting.slots;
-         ++slot) {
+    for (int slot = reduction.first_slot;
+         reduction.slots > 1 && slot < reduction.first_slot + reduction.slots; ++slot) {
       const std::pair owner(shared, shared ? i : static_cast<std::size_t>(pieces[0].team));
       if (slot >= teams * slots_per_team(fixed)) return "a slot is outside the workspace";
       if (owners.try_emplace(slot, owner).first->second != owner) return "a slot has two owners";
@@ -128,7 +130,7 @@ RC_GTEST_PROP(DecodeBalance, NoTeamHasMoreThanItsShare, ()) {
   const int teams = drawn(1, 300);
   const Sharing sharing(steps, teams, 0);
   RC_ASSERT(*std::max_element(sharing.loads.begin(), sharing.loads.end()) <=
-            ceil_div<i64>(sharing.line.length, teams));
+            ceil_div<i64>(sharing.stream_k.length, teams));
 }
 
 RC_GTEST_PROP(DecodeBalance, FixedCutsGiveTheSamePartsInAnyCompany, ()) {
@@ -136,8 +138,8 @@ RC_GTEST_PROP(DecodeBalance, FixedCutsGiveTheSamePartsInAnyCompany, ()) {
   const auto index = drawn<std::size_t>(0, steps.size() - 1);
   const Sharing crowd(steps, drawn(1, 300), kFixedCuts);
   const Sharing alone({steps[index]}, drawn(1, 300), kFixedCuts);
-  RC_ASSERT(crowd.pieces[index][0].meeting.slots == alone.pieces[0][0].meeting.slots);
-  RC_ASSERT(alone.pieces[0][0].meeting.slots <= kFixedParts);
+  RC_ASSERT(crowd.pieces[index][0].reduction.slots == alone.pieces[0][0].reduction.slots);
+  RC_ASSERT(alone.pieces[0][0].reduction.slots <= kFixedParts);
 }
 
 TEST(DecodeBalance, OneLongSequenceAmongShortOnesReachesMostTeams) {
@@ -155,7 +157,7 @@ TEST(DecodeBalance, EqualSequencesThatDivideEvenlyAreNotCut) {
 
 TEST(DecodeBalance, AShortLineIsNotSpreadOverPartialsThatCostMoreThanItsKeys) {
   EXPECT_EQ(Sharing({512}, 132, 0, 8).pieces[0].size(), 65);
-  EXPECT_EQ(Sharing(std::vector(32, 16), 132, 0, 8).line.teams, 132);
+  EXPECT_EQ(Sharing(std::vector(32, 16), 132, 0, 8).stream_k.teams, 132);
 }
 
 }  // namespace

@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 
 #include "driver/context.h"
+#include "framework/embedded.h"
 #include "hotforge/hotforge.h"
 #include "jit/compiler.h"
 #include "templates/attention/decode/layout.cuh"
-#include "templates/embedded.h"
 #include "tests/attention/harness/instance.h"
 #include "tests/fake_driver/fake_driver.h"
 #include "tests/support/host.h"
@@ -17,7 +17,6 @@ namespace {
 
 using ::testing::AllOf;
 using ::testing::HasSubstr;
-using Json = nlohmann::ordered_json;
 
 std::shared_ptr<const Problem> read(const Json& object) {
   CaseReader reader(object);
@@ -140,7 +139,7 @@ TEST(DecodeArguments, BadOnesAreRefusedByName) {
   const auto refused = [&](const std::function<void(AttentionArgs&)>& change) {
     AttentionArgs args = instance.args();
     change(args);
-    return refusal([&] { attention::check_call(args); });
+    return refusal([&] { (void)attention::kOperation.check(args); });
   };
   EXPECT_EQ(refused([](AttentionArgs& a) { a.k_descale.shape[0] = a.k_descale.shape[1] = 1; }), "no error");
   EXPECT_THAT(refused([](AttentionArgs& a) { a.k_descale.shape[0] = 2; }),
@@ -154,7 +153,7 @@ TEST(DecodeArguments, BadOnesAreRefusedByName) {
 }
 
 TEST(DecodeCompile, DefaultsFitTheirRegistersAndUseTheIntendedInstructions) {
-  const auto compiler = jit::Compiler::from_files(embedded_templates());
+  const auto compiler = jit::Compiler(embedded_templates());
   struct Expectation {
     const char* gpu;
     const char* changes;

@@ -1,7 +1,7 @@
 // Split keys and e4m3 caches: known answers, and every setting of the decode kernel against fp64.
 #include <fmt/core.h>
 
-#include "templates/numeric.cuh"
+#include "templates/common/numeric.cuh"
 #include "tests/attention_gpu/jobs.h"
 
 namespace hotforge::testing {

@@ -126,7 +126,6 @@ TEST_F(Driver, LaunchesCarryTheirGridAndParameters) {
   EXPECT_EQ(launches[1].grid.cluster, 2);
   EXPECT_TRUE(launches[1].grid.programmatic);
   EXPECT_EQ(kernel.blocks_per_sm(128), 2);
-  EXPECT_EQ(kernel.resident_clusters({.threads = 128, .cluster = 2}), 132);
 }
 
 TEST_F(Driver, ErrorsGiveTheValuesThatWereRefused) {

@@ -264,11 +264,6 @@ void OccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction /*functio
   *blocks = std::min({32, 2048 / threads, current().gpu.blocks_that_fit(static_cast<int>(shared_bytes))});
 }
 
-void OccupancyMaxActiveClusters(int* clusters, CUfunction function, const CUlaunchConfig* config) {
-  OccupancyMaxActiveBlocksPerMultiprocessor(clusters, function, config->blockDimX, config->sharedMemBytes);
-  *clusters = *clusters * current().gpu.sms / static_cast<int>(config->attrs[0].value.clusterDim.x);
-}
-
 void run(const std::string& script, CUstream_st& stream) {
   stream.context->ruined |= script == "fault";
   stream.context->hung |= script == "hang";

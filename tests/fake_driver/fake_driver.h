@@ -16,7 +16,7 @@
 //
 // The first two are read once, and the others at each allocation and each look-up of an entry point.
 //
-// No kernel runs, so an Exercise's check passes unless the kernel is "wrong". Time is simulated. Device
+// No kernel runs, so an TestInputs's check passes unless the kernel is "wrong". Time is simulated. Device
 // memory is host memory; to keep large tensors cheap, a memset or a copy within the device touches only its
 // first and last 128 KiB. The driver's limits on launches, shared memory and tensor maps hold, and so do its
 // rules on contexts, fork() and stream capture.

@@ -6,12 +6,12 @@
 #include <nlohmann/json.hpp>
 
 #include "driver/context.h"
+#include "framework/embedded.h"
 #include "hotforge/runtime.h"
 #include "jit/compiler.h"
-#include "templates/embedded.h"
-#include "templates/fp4_gemv/problem.h"
 #include "tests/fake_driver/fake_driver.h"
 #include "tests/support/host.h"
+#include "tests/support/problems.h"
 
 namespace hotforge::gemv {
 namespace {
@@ -19,7 +19,6 @@ namespace {
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 using testing::refusal;
-using Json = nlohmann::ordered_json;
 
 // No kernel runs, so the memory is never touched.
 Tensor tensor(DType dtype, std::initializer_list<std::int64_t> shape) {
@@ -39,7 +38,7 @@ std::string refusal_after(const std::function<void(Fp4GemvArgs&)>& change) {
 
 std::shared_ptr<const Problem> problem_of(const Json& object) {
   CaseReader reader(object);
-  auto problem = read_case(reader);
+  auto problem = kOperation.read_case(reader);
   reader.finish();
   return problem;
 }
@@ -93,11 +92,10 @@ TEST(Arguments, BadOnesAreRefusedByName) {
 TEST(Arguments, RowsNeedOnlyBeAsAlignedAsContiguousOnes) {
   Fp4GemvArgs args = call(2, 40, 704);
   args.scales.strides[0] = 88;
-  EXPECT_TRUE(check_call(args).aligned);
+  EXPECT_FALSE(kOperation.check(args).variant.unaligned);
   args.scales.strides[0] = 45;
-  EXPECT_FALSE(check_call(args).aligned);
-  EXPECT_THAT(Operation<Fp4GemvArgs>::problem(args)->select(known_gpu("h100"), {}).warning,
-              HasSubstr("not aligned"));
+  EXPECT_TRUE(kOperation.check(args).variant.unaligned);
+  EXPECT_THAT(erased_problem(args)->select(known_gpu("h100"), {}).warning, HasSubstr("not aligned"));
 }
 
 TEST(Cases, BadOnesAreRefusedByName) {
@@ -128,7 +126,7 @@ Fp4GemvArgs any_call() {
 std::string key_of(const Problem& problem) { return problem.variant() + problem.bucket().text(); }
 
 RC_GTEST_PROP(CaseKeys, ARecordedCallReadsBackAsTheSameKernel, ()) {
-  const auto problem = Operation<Fp4GemvArgs>::problem(any_call());
+  const auto problem = erased_problem(any_call());
   Json object;
   problem->write_case(object);
   const auto again = problem_of(object);
@@ -139,12 +137,11 @@ RC_GTEST_PROP(CaseKeys, ARecordedCallReadsBackAsTheSameKernel, ()) {
 }
 
 RC_GTEST_PROP(CaseKeys, SignaturesDifferWhereKeysDo, ()) {
-  using Op = Operation<Fp4GemvArgs>;
   std::map<Signature, std::string> keys;
   for (int i = 0; i < 20; ++i) {
     const Fp4GemvArgs args = any_call();
-    const std::string key = key_of(*Op::problem(args));
-    RC_ASSERT(keys.emplace(Op::signature(args), key).first->second == key);
+    const std::string key = key_of(*erased_problem(args));
+    RC_ASSERT(keys.emplace(kOperation.signature(&args), key).first->second == key);
   }
 }
 
@@ -174,7 +171,7 @@ TEST(Pins, ImpossibleOnesSayWhy) {
 }
 
 jit::Compiled compiled(const Problem& problem, const Gpu& gpu, const Config& config) {
-  static const jit::Compiler compiler = jit::Compiler::from_files(embedded_templates());
+  static const jit::Compiler compiler = jit::Compiler(embedded_templates());
   return compiler.compile(problem.source(gpu, config), {gpu.target()});
 }
 

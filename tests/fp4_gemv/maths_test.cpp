@@ -5,14 +5,17 @@
 #include <cmath>
 #include <set>
 
-#include "templates/fp4_gemv/epilogue.cuh"
-#include "templates/fp4_gemv/mma_layout.cuh"
-#include "templates/fp4_gemv/problem.h"
-#include "templates/fp4_gemv/warp.cuh"
+#include "ops/fp4_gemv/operation.h"
+#include "templates/fp4_gemv/common/epilogue.cuh"
+#include "templates/fp4_gemv/mma/layout.cuh"
+#include "templates/fp4_gemv/warp/warp.cuh"
 #include "tests/fp4_gemv/harness/instance.h"
 
 namespace hotforge::gemv {
 namespace {
+
+using namespace mma;
+using warp::lane_sums;
 
 using testing::GemvInstance;
 
@@ -113,7 +116,7 @@ TEST(MmaLayout, FragmentsHaveNoBankConflicts) {
 // Runs the warp family's lanes one after another.
 template <class T, int kK, bool kAligned, int kTokens, class Epilogue = Chain<float>>
 std::string on_host(GemvInstance& instance) {
-  const Params p = params_for(instance.args, check_call(instance.args));
+  const Params p = params_of(instance.args);
   for (int n = 0; n < instance.args.packed.shape[0]; ++n) {
     for (int first = 0; first < p.end_token; first += kTokens) {
       float sums[kTokens] = {};

@@ -5,9 +5,9 @@
 
 #include "driver/stream.h"
 #include "runtime/engine.h"
-#include "templates/problem.h"
 #include "tests/fp4_gemv/harness/instance.h"
 #include "tests/support/gpu.h"
+#include "tests/support/problems.h"
 
 namespace hotforge::testing {
 namespace {
@@ -35,8 +35,7 @@ class GemvTest : public JobsTest {
   void on_each_candidate(const GemvCase& c, const Change& change = {}, const Answer& answer = {}) {
     GemvInstance instance(c);
     if (change) change(instance);
-    for (const Config& config :
-         Operation<Fp4GemvArgs>::problem(instance.args)->select(current_gpu(), {}).candidates)
+    for (const Config& config : erased_problem(instance.args)->select(current_gpu(), {}).candidates)
       with_pins(c, config.text(), change, answer);
   }
 
@@ -259,12 +258,12 @@ TEST_F(Fp4GemvEpilogue, TheTunerPassesFunctorsThatGiveNanOverflowOrDependOnOrder
           Functor("odd", fmt::format("float apply(int m, int n, float v) const {{ {} }}", body))
               .bind_output("count", instance.arena.integers({0}))
               .bind_output("list", instance.arena.integers(std::vector(2 * 4096, 0)));
-      const auto problem = Operation<Fp4GemvArgs>::problem(instance.args);
+      const auto problem = erased_problem(instance.args);
       Runtime runtime{RuntimeOptions()};
       detail::Engine& engine = runtime.engine();
       const driver::Context& context = driver::Context::current();
       const Verdict verdict =
-          problem->exercise(engine.exercise_setup(context, stream, 0))
+          problem->test_inputs(engine.test_setup(context, stream, 0))
               ->check(*engine.plan(problem, context, Config("family=warp")).launcher, nullptr);
       return verdict.ok ? "" : body + (": " + verdict.detail);
     });

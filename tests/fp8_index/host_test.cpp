@@ -4,19 +4,19 @@
 #include <nlohmann/json.hpp>
 
 #include "driver/context.h"
+#include "framework/embedded.h"
 #include "hotforge/runtime.h"
 #include "jit/compiler.h"
+#include "ops/fp8_index/tensor_core.h"
 #include "runtime/engine.h"
-#include "templates/embedded.h"
-#include "templates/fp8_index/tensor_core.h"
 #include "tests/fake_driver/fake_driver.h"
 #include "tests/fp8_index/harness/instance.h"
 #include "tests/support/host.h"
+#include "tests/support/problems.h"
 
 namespace hotforge::indexer {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using ::testing::HasSubstr;
 using testing::IndexCase;
 using testing::IndexInstance;
@@ -43,13 +43,22 @@ Json with(Json object, const Json& changes) {
 
 const Json kPrefill = Json::object();
 
+// Gives `args` to the scalar kernel of `planned`. Neither's memory need be a GPU's.
+void launch_as(const Fp8IndexArgs& planned, const Fp8IndexArgs& args) {
+  Runtime runtime(RuntimeOptions{});
+  const driver::ContextScope scope(driver::Context::current());
+  runtime.engine()
+      .plan(erased_problem(planned), driver::Context::current(), Config("family=scalar"))
+      .launcher->launch(&args, nullptr, nullptr);
+}
+
 TEST(Fp8IndexArguments, BadOnesAreRefusedByName) {
   const IndexInstance ragged({.queries = {3, 4}, .keys = {20, 9}, .ranges = true});
   const IndexInstance paged({.queries = {2, 2}, .keys = {20, 9}, .page = 16});
   const auto fault = [](const IndexInstance& instance, void (*change)(Fp8IndexArgs&)) {
     Fp8IndexArgs args = instance.args();
     change(args);
-    return refusal([&] { check_call(args); });
+    return refusal([&] { (void)kOperation.check(args); });
   };
   using A = Fp8IndexArgs&;
   EXPECT_EQ(fault(ragged, [](A) {}), "no error");
@@ -90,15 +99,14 @@ TEST(Fp8IndexArguments, BadOnesAreRefusedByName) {
   EXPECT_THAT(fault(paged, [](A a) { a.k.strides[1] = 264; }), HasSubstr("make each page contiguous"));
   EXPECT_THAT(fault(paged, [](A a) { a.q.dtype = DType::f16; }), HasSubstr("pass an e4m3 q"));
   EXPECT_THAT(fault(paged, [](A a) { a.cache_row_offsets = a.key_lengths; }), HasSubstr("pass only one"));
-  EXPECT_THAT(refusal([&] { check_call(paged.args(), check_call(ragged.args()).variant); }),
-              HasSubstr("prepare another plan"));
+  EXPECT_THAT(refusal([&] { launch_as(ragged.args(), paged.args()); }), HasSubstr("prepare another plan"));
 }
 
 TEST(Fp8IndexWorkload, ARecordedCallReadsBackAsTheSameProblem) {
   for (unsigned seed = 0; seed < 50; ++seed) {
     const IndexInstance instance(
         testing::random_index_case(seed, 4, seed % 2 == 0 ? 32 : 9, seed % 3 * 16, 99));
-    const auto recorded = Operation<Fp8IndexArgs>::problem(instance.args());
+    const auto recorded = erased_problem(instance.args());
     Json object;
     recorded->write_case(object);
     EXPECT_EQ(read(object)->variant(), recorded->variant());
@@ -180,7 +188,7 @@ TEST(Fp8IndexSelection, PinsAreKeptOrRefused) {
 }
 
 TEST(Fp8IndexCompile, EachFamilyBuildsWithoutSpillsAndHasItsInstructions) {
-  const jit::Compiler compiler = jit::Compiler::from_files(embedded_templates());
+  const jit::Compiler compiler = jit::Compiler(embedded_templates());
   const auto expect_builds = [&](const char* target, const char* family, const Json& changes,
                                  const std::vector<const char*>& instructions) {
     const Gpu& gpu = known_gpu(target);
@@ -192,7 +200,7 @@ TEST(Fp8IndexCompile, EachFamilyBuildsWithoutSpillsAndHasItsInstructions) {
       EXPECT_NE(compiled.ptx.find(instruction), std::string::npos) << instruction;
     if (std::string_view(family) == "scalar") return;
     // With fewer registers at launch than the layout counts on, consumers would wait for theirs for ever.
-    const Layout layout = layout_of(static_cast<const IndexProblem&>(*problem).compiled(), config);
+    const Layout layout = layout_of(kOperation.typed(*problem).variant, config);
     if (layout.moves_registers()) {
       EXPECT_EQ(compiled.report.kernels[0].registers, layout.launch_registers());
     }
@@ -212,8 +220,7 @@ TEST(Fp8IndexLaunch, AnOutputOnAnInputIsRefused) {
   const IndexInstance instance({.queries = {2}, .keys = {9}});
   Fp8IndexArgs args = instance.args();
   args.out.data = static_cast<float*>(args.q_s.data) + 1;
-  EXPECT_THAT(refusal([&] { check_call(args, check_call(args).variant); }),
-              HasSubstr("shares memory with q_s"));
+  EXPECT_THAT(refusal([&] { launch_as(args, args); }), HasSubstr("shares memory with q_s"));
 }
 
 TEST(Fp8IndexLaunch, ALooseBoundIsTunedOnLengthsThatThePoolHolds) {
@@ -221,7 +228,7 @@ TEST(Fp8IndexLaunch, ALooseBoundIsTunedOnLengthsThatThePoolHolds) {
   Fp8IndexArgs args = instance.args();
   args.out.strides[0] = args.out.shape[1] = 131072;
   args.page_table.strides[0] = args.page_table.shape[1] = 131072 / 64;
-  const auto problem = Operation<Fp8IndexArgs>::problem(args);
+  const auto problem = erased_problem(args);
   Json written;
   problem->write_case(written);
   EXPECT_EQ(written["batch"], (Json{{2, 1, args.k.shape[0] * 64 / 2}}));
@@ -241,7 +248,7 @@ TEST(Fp8IndexLaunch, EveryCallIsOneLaunchOfOneKernelWithValidMaps) {
     fake::reset();
     fp8_index(args, nullptr, {.pins = Config("bq=4"), .runtime = &runtime});
     const fake::Record record = fake::record();
-    EXPECT_EQ(record.launches.size(), check_call(args).empty() ? 0 : 1) << c.text();
+    EXPECT_EQ(record.launches.size(), kOperation.check(args).empty ? 0 : 1) << c.text();
     EXPECT_EQ(record.synchronisations + record.allocations, 0);
   }
   EXPECT_LE(runtime.counters().compiles, 2);

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "templates/fp8_index/tensor_core.h"
+#include "ops/fp8_index/tensor_core.h"
 #include "templates/ptx/tcgen05.cuh"
 #include "tests/fp8_index/harness/instance.h"
 #include "tests/fp8_index/harness/shares.h"
@@ -68,7 +68,7 @@ RC_GTEST_PROP(Fp8IndexSchedule, SharesAreEqualAndHoldEachVisibleStepOnce, ()) {
     c.keys.push_back(between(0, 1) * 70);
   }
   const IndexInstance instance(c);
-  const IndexParams p = check_call(instance.args()).params;
+  const IndexParams p = kOperation.check(instance.args()).params;
   const Tiling tiling{between(1, 16), *rc::gen::element(64, 128)};
   const int blocks = between(1, 140);
 
@@ -79,7 +79,7 @@ RC_GTEST_PROP(Fp8IndexSchedule, SharesAreEqualAndHoldEachVisibleStepOnce, ()) {
     total += share.cost;
     largest = most(largest, share.cost);
     while (share.next(p, tiling)) {
-      const Item& item = share.item;
+      const WorkTile& item = share.work;
       RC_ASSERT(item.first_key % tiling.step == 0);
       RC_ASSERT(item.first_key + (item.steps - 1) * tiling.step < item.sequence.keys);
       for (int token = item.tokens.begin; token < item.tokens.end; ++token) {
@@ -101,8 +101,8 @@ RC_GTEST_PROP(Fp8IndexSchedule, SharesAreEqualAndHoldEachVisibleStepOnce, ()) {
 
 TEST(Fp8IndexSchedule, HiddenStepsAreSkipped) {
   const IndexInstance instance({.queries = {256}, .keys = {256}, .heads = 1, .depth = 1, .causal = true});
-  const IndexParams p = check_call(instance.args()).params;
-  for (int slot = 0; slot < 32; ++slot) EXPECT_EQ(item_at(p, {8, 64}, slot).steps, slot / 8 + 1);
+  const IndexParams p = kOperation.check(instance.args()).params;
+  for (int slot = 0; slot < 32; ++slot) EXPECT_EQ(work_tile_at(p, {8, 64}, slot).steps, slot / 8 + 1);
 }
 
 RC_GTEST_PROP(Fp8IndexSchedule, GarbageOffsetsStayInsideTheTensors, ()) {
@@ -114,10 +114,10 @@ RC_GTEST_PROP(Fp8IndexSchedule, GarbageOffsetsStayInsideTheTensors, ()) {
     for (int i = 0; i < array.shape[0]; ++i)
       testing::write(array, i, *rc::gen::element(INT32_MIN, INT32_MAX, between(-5, 300), between(0, 20)));
   }
-  const IndexParams p = check_call(args).params;
+  const IndexParams p = kOperation.check(args).params;
   for (Share share : testing::shares_of(p, {4, 64}, 3, 32)) {
     while (share.next(p, {4, 64})) {
-      const Item& item = share.item;
+      const WorkTile& item = share.work;
       RC_ASSERT(item.tokens.begin >= 0 && item.tokens.end <= p.tokens);
       RC_ASSERT(item.sequence.first_key >= 0 && item.sequence.first_key + item.sequence.keys <= p.page);
       for (int token = item.tokens.begin; token < item.tokens.end; ++token) {
@@ -136,8 +136,8 @@ std::vector<Layout> all_layouts() {
     for (int heads = 4; heads <= 128; heads += 4) {
       for (const int queries : {1, 2, 4, 8, 64}) {
         const Variant v{DType::e4m3, heads, 32 << heads / 4 % 3, 16 * (heads / 4 % 5)};
-        const IndexProblem problem(v, {{{1, queries, 4096}}});
-        for (const Config& config : problem.select(known_gpu(gpu), Config(family)).candidates)
+        const auto problem = kOperation.erased({.variant = v, .batch = {{{1, queries, 4096}}}});
+        for (const Config& config : problem->select(known_gpu(gpu), Config(family)).candidates)
           layouts.push_back(layout_of(v, config));
       }
     }

@@ -6,7 +6,7 @@
 #include "base/tensor.h"
 #include "driver/stream.h"
 #include "examples/fp8_index.h"
-#include "templates/fp8_index/problem.h"
+#include "ops/fp8_index/operation.h"
 #include "tests/fp8_index/harness/instance.h"
 #include "tests/support/gpu.h"
 
@@ -18,19 +18,21 @@ constexpr float kHidden = -kInfinity;
 
 /// As the manual has it. The families are not asked, or one that refused too much would just be left out.
 bool should_take(std::string_view family, const indexer::Variant& v) {
-  return family == "scalar" || (current_gpu().arch == (family == "wgmma" ? 90 : 100) &&
-                                v.dtype == DType::e4m3 && v.aligned && v.heads % 4 == 0 && v.heads <= 128 &&
-                                (v.depth == 32 || v.depth == 64 || v.depth == 128) && v.page % 16 == 0);
+  return family == "scalar" ||
+         (current_gpu().arch == (family == "wgmma" ? 90 : 100) && v.dtype == DType::e4m3 && !v.unaligned &&
+          v.heads % 4 == 0 && v.heads <= 128 && (v.depth == 32 || v.depth == 64 || v.depth == 128) &&
+          v.page % 16 == 0);
 }
 
 /// Every candidate of every family that should take the arguments, for sequences of so many tokens.
 std::vector<Config> configs_for(const Fp8IndexArgs& args, const std::vector<int>& queries) {
   std::vector<Config> configs;
-  for (const indexer::IndexFamily* family : indexer::families()) {
+  for (const indexer::IndexFamily* family : {&indexer::kWgmma, &indexer::kScalar, &indexer::kTcgen05}) {
     for (const int count : queries) {
-      const indexer::IndexProblem problem(indexer::check_call(args).variant, {{{1, count, 4096}}});
-      if (!should_take(family->name, problem.compiled())) continue;
-      for (Config& config : problem.select(current_gpu(), Config().set("family", family->name)).candidates) {
+      const indexer::Variant variant = indexer::kOperation.check(args).variant;
+      const auto problem = indexer::kOperation.erased({.variant = variant, .batch = {{{1, count, 4096}}}});
+      if (!should_take(family->name, variant)) continue;
+      for (Config& config : problem->select(current_gpu(), Config().set("family", family->name)).candidates) {
         if (std::find(configs.begin(), configs.end(), config) == configs.end()) configs.push_back(config);
       }
     }
@@ -51,7 +53,8 @@ class IndexGpuTest : public JobsTest {
   void on_each_candidate(const IndexCase& c, std::vector<int> queries = {}) {
     jobs_.emplace_back([=](Stream stream) mutable {
       IndexInstance instance(c);
-      if (queries.empty()) queries = {static_cast<int>(indexer::check_call(instance.args()).sizes.queries)};
+      if (queries.empty())
+        queries = {static_cast<int>(indexer::kOperation.check(instance.args()).sizes.queries)};
       for (const Config& config : configs_for(instance.args(), queries)) {
         if (std::string complaint = run_and_check(instance, config, stream); !complaint.empty())
           return complaint;

@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "jit/compiler.h"
 #include "jit/nvrtc_search.h"
 #include "jit/toolkit.h"
@@ -188,15 +189,16 @@ TEST_F(Jit, RefusesTargetsThatGiveNoCubin) {
               AllOf(HasSubstr("sm_999"), HasSubstr(nvrtc_info().version)));
 }
 
-TEST_F(Jit, CompilesManyAndKeepsErrorsApart) {
-  const std::vector<Source> sources{fill(50001), {"bad", "nonsense"}, fill(50003), fill(50004)};
-  const std::vector<Outcome> outcomes = compiler.compile_all(sources, kHopper, 3);
-  ASSERT_EQ(outcomes.size(), 4);
-  for (const int i : {0, 2, 3})
-    EXPECT_THAT(outcomes[i].compiled.ptx, HasSubstr(std::to_string(100002 + 2 * i)));
-  ASSERT_TRUE(outcomes[1].error);
-  EXPECT_THROW(std::rethrow_exception(outcomes[1].error), Error);
-  EXPECT_TRUE(compiler.compile_all({}, kHopper).empty());
+TEST_F(Jit, CompilesOnManyThreadsAndKeepsErrorsApart) {
+  const auto compile = [&](std::size_t i) {
+    if (i == 1) {
+      EXPECT_THROW((void)compiler.compile({"bad", "nonsense"}, kHopper), Error);
+    } else {
+      EXPECT_THAT(compiler.compile(fill(50001 + static_cast<int>(i)), kHopper).ptx,
+                  HasSubstr(std::to_string(100002 + 2 * i)));
+    }
+  };
+  parallel_for(4, compile, 3);
 }
 
 TEST_F(Jit, TheKeyFollowsSourceOptionsTargetAndFunctor) {

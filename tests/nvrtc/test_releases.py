@@ -154,7 +154,7 @@ def test_python_finds_a_wheel_anywhere_on_its_path(arguments):
 
 def test_a_serialised_default_is_never_silent():
     shutil.copytree(ROOT / "templates", "templates")
-    consumer = Path("templates/attention/fa3/consumer.cuh")
+    consumer = Path("templates/attention/sm90/consumer.cuh")
     consumer.write_text(re.sub(r"(float (scores|output)_\[.*\])\{\}", r"\1", consumer.read_text()))
     command = ("bench", CASES, "--case", "prefill-short")
     assert "warning" not in run(*command, HOTFORGE_NVRTC=libraries("12.8")).stderr

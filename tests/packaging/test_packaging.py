@@ -81,7 +81,9 @@ def test_wheel():
     shutil.rmtree("source")
     (wheel,) = Path().glob("hotforge-*.whl")
     assert ("abi3" in wheel.name) == (sys.version_info >= (3, 12))
-    wanted = {"hotforge/_native.pyi", "hotforge/py.typed", "hotforge/compat/flash_attn.py"}
+    wanted = {
+        f"hotforge/{name}" for name in ("_native.pyi", "_operations.py", "py.typed", "compat/flash_attn.py")
+    }
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
     pip("install", wheel)
     check_installed_package()
@@ -108,7 +110,9 @@ def test_find_package():
     check_consumer(f"-DCMAKE_PREFIX_PATH={prefix}")
     assert "nvrtc" in run(prefix / "bin/hotforge", "info").lower()
 
-    # Every exported name is hotforge's own, and is declared in an installed header.
+    # Every exported name is hotforge's own, and is declared in an installed header, but for the four through
+    # which the Python module reaches every operation.
+    bindings = {"operations", "Operation::check_overlap", "detail::find_plan", "detail::prepare"}
     (library,) = prefix.glob("lib*/**/libhotforge.so")
     declared = set(
         re.findall(r"\w+", "".join(each.read_text() for each in prefix.glob("include/hotforge/*")))
@@ -117,7 +121,9 @@ def test_find_package():
     assert any("flash_attention" in symbol for symbol in symbols)
     for symbol in symbols:
         name = re.fullmatch(r"(?:\w+ (?:name )?for )?(hotforge::[\w:~]+).*", symbol)
-        assert name and set(re.findall(r"\w+", name[1])) <= declared, symbol
+        assert name, symbol
+        public = set(re.findall(r"\w+", name[1])) <= declared
+        assert public or name[1].removeprefix("hotforge::") in bindings, symbol
 
 
 def test_add_subdirectory():

@@ -2,8 +2,6 @@ import sys
 
 import pytest
 
-from hotforge._tracing import NATIVE
-
 
 def inference(device):
     import torch
@@ -21,7 +19,8 @@ def stand_in(monkeypatch):
     """Runs a torch test on the CPU with no kernel, which tests the Python around it."""
     import plain
 
-    monkeypatch.setitem(NATIVE, "flash_attention", plain.flash_attention)
+    plain.replace(monkeypatch, "flash_attention", plain.flash_attention)
+    plain.replace(monkeypatch, "append_kv", plain.append_kv)
     yield from inference("cpu")
 
 

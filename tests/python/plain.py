@@ -1,11 +1,31 @@
-"""Attention in plain torch."""
+"""Operations in plain torch, as references and as stand-ins for the native functions."""
 
 import contextlib
 import math
+from types import SimpleNamespace
 
 import torch
 
 from hotforge import InvalidArgumentError
+from hotforge._dispatch import DEFAULTS, NATIVE
+
+
+def replace(monkeypatch, name, function):
+    """Puts `function` in a native one's place. It gets, by name, the arguments that are not the defaults."""
+
+    def given(values):
+        values = [tuple(value) if isinstance(value, list) else value for value in values]
+        pairs = zip(DEFAULTS[name].items(), values, strict=True)
+        return {key: value for (key, default), value in pairs if not is_default(value, default)}
+
+    stand_in = SimpleNamespace(
+        call=lambda values: function(**given(values)), check=lambda values: check_attention(**given(values))
+    )
+    monkeypatch.setitem(NATIVE, name, stand_in)
+
+
+def is_default(value, default):
+    return value is None or (not isinstance(value, torch.Tensor) and value == default)
 
 
 @contextlib.contextmanager
@@ -45,18 +65,27 @@ def attend(q, k, v, *, scale=None, causal=False, window=None, chunk=None, softca
     return torch.einsum("hij,jhd->ihd", weights, v), lse
 
 
+INDICES = "q_offsets q_lengths kv_offsets kv_lengths slot_table page_table first_keys chunk_starts"
+
+
+def check_rows(*tensors):
+    if any(each is not None and each.stride(-1) != 1 for each in tensors):
+        raise InvalidArgumentError("a last stride is not 1")
+
+
+def check_attention(q, k, v, **options):
+    if k.dtype not in (q.dtype, torch.float8_e4m3fn):
+        raise InvalidArgumentError("k is of another dtype than q")
+    check_rows(q, k, v, *map(options.get, INDICES.split()))
+
+
 def flash_attention(q, k, v, **options):
     """Stands in for the native function, on the CPU."""
-    options = {name: value for name, value in options.items() if value is not None}
-    names = "q_offsets q_lengths kv_offsets kv_lengths slot_table page_table first_keys chunk_starts"
-    indices = [options.pop(name, None) for name in names.split()]
+    check_attention(q, k, v, **options)
+    indices = [options.pop(name, None) for name in INDICES.split()]
     descales = [options.pop(name, None) for name in ("k_descale", "v_descale")]
     assert all(each is None or each.dtype == torch.int32 for each in indices)
     assert all(each is None or each.ndim == 2 for each in descales)
-    if k.dtype not in (q.dtype, torch.float8_e4m3fn):
-        raise InvalidArgumentError("k is of another dtype than q")
-    if any(each is not None and each.stride(-1) != 1 for each in (q, k, v, *indices)):
-        raise InvalidArgumentError("a last stride is not 1")
     q_offsets, q_lengths, kv_offsets, kv_lengths, slots, pages, first, chunk_starts = indices
     for name in ("max_queries", "max_keys", "batch_invariant"):
         options.pop(name, None)
@@ -96,3 +125,68 @@ def flash_attention(q, k, v, **options):
         own_out.copy_(values)
         own_lse.copy_(sums.T)
     return result
+
+
+def rotate(rows, positions, cos, sin, interleaved):
+    """Rotates [S, heads, D] in fp32. At a position outside the tables, the rotated columns are NaN."""
+    half, inside = cos.shape[1], (positions >= 0) & (positions < len(cos))
+    cos, sin = (
+        each.float()[positions * inside].masked_fill(~inside[:, None], math.nan) for each in (cos, sin)
+    )
+    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
+    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
+    result = rows.float().clone()
+    x, y = rows.float()[..., first], rows.float()[..., second]
+    result[..., first] = x * cos[:, None] - y * sin[:, None]
+    result[..., second] = y * cos[:, None] + x * sin[:, None]
+    return result
+
+
+def append_kv(k, v, k_cache, v_cache, kv_lengths, **options):
+    """Stands in for the native function, on any device."""
+    o = SimpleNamespace(**DEFAULTS["append_kv"] | options)
+    assert options.keys() <= DEFAULTS["append_kv"].keys()
+    check_rows(k, v, k_cache, v_cache, kv_lengths, o.q, o.page_table, o.rotary_cos, o.rotary_sin)
+    out_lengths = torch.empty_like(kv_lengths) if o.out_lengths is None else o.out_lengths
+
+    def sequence(tensor, b, offsets):
+        return tensor[b] if offsets is None else tensor[offsets[b] : offsets[b + 1]]
+
+    def rotated(rows, b, step):
+        if o.rotary_cos is None:
+            return rows.float()
+        first = (kv_lengths if o.rotary_positions is None else o.rotary_positions)[b]
+        positions = first + step * torch.arange(len(rows), device=rows.device)
+        return rotate(rows, positions, o.rotary_cos, o.rotary_sin, o.rotary_interleaved)
+
+    def place(b, key):
+        """The index of a sequence's key in the caches, or None."""
+        if o.kv_offsets is not None:
+            row = int(o.kv_offsets[b]) + key
+            return row if row < min(int(o.kv_offsets[b + 1]), len(k_cache)) else None
+        table = (
+            o.page_table[b] if o.page_table is not None else [b if o.slot_table is None else o.slot_table[b]]
+        )
+        page, row = divmod(key, k_cache.shape[1])
+        return (int(table[page]), row) if page < len(table) and 0 <= table[page] < len(k_cache) else None
+
+    def stored(rows, b, descale):
+        if descale is not None:
+            rows = rows / descale.expand(len(kv_lengths), rows.shape[1])[b, :, None]
+        return (rows.clamp(-448, 448) if k_cache.dtype == torch.float8_e4m3fn else rows).to(k_cache.dtype)
+
+    for b, length in enumerate(kv_lengths.tolist()):
+        keys = stored(rotated(sequence(k, b, o.new_key_offsets), b, 1), b, o.k_descale)
+        values = stored(sequence(v, b, o.new_key_offsets).float(), b, o.v_descale)
+        places = [place(b, length + i) if length >= 0 else None for i in range(len(keys))]
+        for index, key, value in zip(places, keys, values, strict=True):
+            if index is not None:
+                k_cache[index], v_cache[index] = key, value
+        kept = [*places, None].index(None)
+        if o.q_out is not None:
+            queries = rotated(sequence(o.q, b, o.q_offsets), b, 0 if o.q_same_position else 1)
+            sequence(o.q_out, b, o.q_offsets).copy_(queries)
+        if o.out_q_lengths is not None:
+            o.out_q_lengths[b] = max(len(sequence(o.q, b, o.q_offsets)) - (len(keys) - kept), 0)
+        out_lengths[b] = length + kept
+    return out_lengths

@@ -62,3 +62,17 @@ class Tensor:
         self.streams.append(stream)
         self.capsule = new_capsule(ctypes.addressof(self._struct), CAPSULE_NAME, None)
         return self.capsule
+
+
+def claim_gpu(export):
+    """Wraps TorchAdapter.export, so that the CPU tensors that it exports claim to be on a GPU too."""
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    def claiming(*arguments):
+        capsule = export(*arguments)
+        DLManagedTensor.from_address(pointer(capsule, CAPSULE_NAME)).device_type = CUDA
+        return capsule
+
+    return claiming

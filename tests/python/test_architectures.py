@@ -8,7 +8,6 @@ from tiny_models import VOCABULARY, config_for, randomise, small
 from transformers.models.auto import modeling_auto
 
 from hotforge import InvalidArgumentError
-from hotforge._tracing import NATIVE
 from hotforge.compat.transformers import register
 
 register()
@@ -115,7 +114,7 @@ def unmasked(q, k, v, return_lse=False, **_):
 def test_matches_eager_attention(stand_in, task, name, monkeypatch):
     error_again = compare(task, name, stand_in)
     # The model does call hotforge, and the comparison would show a lost mask.
-    monkeypatch.setitem(NATIVE, "flash_attention", unmasked)
+    plain.replace(monkeypatch, "flash_attention", unmasked)
     assert (error_again() > 2e-3) == (name not in NO_ATTENTION)
 
 

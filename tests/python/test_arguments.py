@@ -1,7 +1,10 @@
 """All that happens before the driver is reached."""
 
 import ast
+import functools
+import inspect
 import os
+import pydoc
 import subprocess
 import sys
 import weakref
@@ -41,17 +44,37 @@ assert hotforge.counters().compiles == 0
     assert not list(tmp_path.iterdir())
 
 
-def stub_keywords(*classes):
-    stub = ast.parse(Path(hotforge.__file__).with_name("_native.pyi").read_text())
-    bodies = [node.body for node in stub.body if isinstance(node, ast.ClassDef) and node.name in classes]
-    return [field.target.id for body in bodies for field in body]
+def keywords_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
 
 
-def test_every_keyword_of_the_stub_is_accepted_and_none_means_absent():
-    keywords = dict.fromkeys(stub_keywords("_Launch", "_Choice", "_AttentionRun"))
+def test_every_keyword_of_the_signature_is_accepted_and_none_means_absent():
+    keywords = dict.fromkeys(keywords_of(hotforge.flash_attention))
     assert len(keywords) > 20
     assert "[2, 32, 2, 48]" in refusal(**keywords | {"out": Tensor(2, 16, 8, 64), "k": Tensor(2, 32, 2, 48)})
-    assert all(name in hotforge.flash_attention.__doc__ for name in keywords)
+    shown = pydoc.plain(pydoc.render_doc(hotforge.flash_attention))
+    assert all(f"{name}: " in shown for name in keywords)
+
+
+def test_signatures_have_types_and_the_librarys_defaults():
+    parameters = inspect.signature(hotforge.flash_attention, eval_str=True).parameters
+    assert [*parameters][:3] == ["q", "k", "v"]
+    assert (parameters["causal"].annotation, parameters["causal"].default) == (bool, False)
+    assert (parameters["scale"].annotation, parameters["scale"].default) == (float | None, None)
+    assert parameters["window"].default == (-1, -1)
+    assert keywords_of(hotforge.prepare_attention) == keywords_of(hotforge.flash_attention)
+    assert [*keywords_of(hotforge.AttentionPlan.run), "config", "runtime"] == keywords_of(hotforge.mha_sm90)
+
+
+def test_every_public_name_is_documented_and_every_function_is_typed():
+    manual = Path(__file__).parents[2] / "docs/python.md"
+    for name in hotforge.__all__:
+        value = getattr(hotforge, name)
+        assert value.__doc__, name
+        if not isinstance(value, type):
+            assert value.__annotations__.keys() == {*inspect.signature(value).parameters, "return"}, name
+            assert not manual.exists() or name in manual.read_text(), name
 
 
 @pytest.mark.parametrize(
@@ -85,7 +108,7 @@ def test_a_table_reaches_the_field_of_its_name(name):
     ("changes", "words"),
     [
         ({"q": numpy.zeros((2, 16, 8, 64), "float16")}, "q is on cpu; move it to a CUDA device"),
-        ({"q": Tensor(16, 64)}, "q has 2 dimensions"),
+        ({"q": Tensor(16, 64)}, "q is bf16 [16, 64]"),
         ({"k": Tensor(1, 1, 2, 32, 2, 64)}, "k has 6 dimensions"),
         ({"k": Tensor(2, 32, 2, 64, dtype="float64")}, "k has dtype float64"),
         ({"v": Tensor(2, 32, 2, 64, dtype="float8_e5m2")}, "v has dtype float8_e5m2"),
@@ -118,7 +141,7 @@ def test_bad_values_are_named(changes, words):
     ("changes", "words"),
     [
         ({"k": list(range(10_000))}, "k is [0, 1, 2, 3, 4, 5, ...] (list); pass a CUDA tensor"),
-        ({"v": None}, "missing the tensor 'v'"),
+        ({"v": None}, "v is None (NoneType); pass a CUDA tensor"),
         ({"is_causal": True}, "flash_attention() got an unexpected keyword argument 'is_causal'"),
         ({"dropout_p": None}, "unexpected keyword argument 'dropout_p'"),
         ({"window": 128}, "a sliding window of W is (W - 1, 0)"),
@@ -140,7 +163,7 @@ def test_positional_arguments():
     q, k, v, out = arguments().values()
     with pytest.raises(TypeError, match="takes 3 positional arguments but 4"):
         hotforge.flash_attention(q, k, v, out)
-    with pytest.raises(TypeError, match="multiple values for 'k'"):
+    with pytest.raises(TypeError, match="multiple values for argument 'k'"):
         hotforge.prepare_attention(q, k, v, k=k)
     lse = Tensor(2, 8, 16, dtype="float32")
     with pytest.raises(InvalidArgumentError, match=r"b_lse is fp32 \[5\]"):
@@ -202,6 +225,31 @@ def test_functor_fields():
         Mask.custom(functor.bind_output("y", Tensor(4)))
 
 
+def test_a_refused_field_leaves_its_functor_as_it_was():
+    functor = Functor("bias", "int a;").bind("x", 1)
+    with pytest.raises(InvalidArgumentError, match='field named "a b"'):
+        functor.bind("a b", 2)
+    Mask.custom(functor.bind("y", 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "words"),
+    [
+        (lambda: Mask.window(-2, 0), InvalidArgumentError, r"window is \(-2, 0\)"),
+        (lambda: Mask.window(1.5, 0), TypeError, "left is 1.5"),
+        (lambda: Mask.chunked(0), InvalidArgumentError, "chunk size is 0"),
+        (lambda: Mask.alibi(None), TypeError, "slopes is None"),
+        (lambda: Mask.custom("source"), TypeError, "pass a hotforge.Functor"),
+        (lambda: Mask.causal() & True, TypeError, "unsupported operand"),
+        (lambda: functools.reduce(Mask.__or__, [Mask.causal()] * 7), InvalidArgumentError, "joins 7 parts"),
+        (lambda: Functor("bias", None), TypeError, "source is None"),
+    ],
+)
+def test_a_bad_mask_is_refused_as_it_is_made(make, error, words):
+    with pytest.raises(error, match=words):
+        make()
+
+
 def test_runtime_options(tmp_path):
     runtime = hotforge.Runtime(mode="frozen", cache=tmp_path / "a.db", shipped=[])
     assert repr(runtime.counters()) == "Counters(compiles=0, hits=0, tunings=0)"
@@ -234,7 +282,7 @@ def test_q_tma_layout():
 def test_the_stub_declares_every_native_name():
     stub = ast.parse(Path(hotforge.__file__).with_name("_native.pyi").read_text())
     declared = {node.name for node in stub.body if hasattr(node, "name")}
-    declared |= {node.targets[0].id for node in stub.body if isinstance(node, ast.Assign)}
-    native = {name for name in dir(hotforge._native) if not name.startswith("_")}
-    assert native == {name for name in declared if not name.startswith("_")}
-    assert native <= set(hotforge.__all__)
+    native = {name for name, value in vars(hotforge._native).items() if callable(value)}
+    assert native == declared
+    for name, function in hotforge._native.functions().items():
+        assert {name, function.prepare, function.plan} <= set(hotforge.__all__)

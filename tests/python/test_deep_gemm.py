@@ -3,13 +3,13 @@
 import inspect
 import math
 
+import plain
 import pytest
 import torch
 from plain import new_tensors_hold_nan
 
 import hotforge
 from hotforge import InvalidArgumentError
-from hotforge._tracing import NATIVE
 from hotforge.compat import deep_gemm
 
 HEADS, DEPTH, PAGE = 32, 128, 64
@@ -49,7 +49,7 @@ def stand_in(q, q_s, k, k_s=None, *, out=None, **options):
 @pytest.fixture
 def place(device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setitem(NATIVE, "fp8_index", stand_in)
+        plain.replace(monkeypatch, "fp8_index", stand_in)
     return device
 
 

@@ -113,6 +113,7 @@ def test_a_models_config_becomes_a_workload(tmp_path):
     workload = Workload.read(tmp_path, tp=2, page=64, kv_dtype="e4m3", max_context=4096)
     cases = json.loads(workload.text())["cases"]
     assert len(cases) == len(workload)
+    cases = [case for case in cases if case["op"] == "attention"]
     assert {(c["heads"], c["kv_heads"], c["page"], c["kv_dtype"]) for c in cases} == {(16, 4, 64, "e4m3")}
     assert len(workload.only(cases[0]["id"])) < len(workload)
 

@@ -105,6 +105,102 @@ assert record().synchronisations == before + 2
     run(PRELUDE + script, tmp_path)
 
 
+TORCH = """
+import pretend, pytest, torch, hotforge
+from hotforge._libraries import TorchAdapter
+
+# With no function table, torch's tensors go through the adapter.
+torch.Tensor.__dlpack_c_exchange_api__ = None
+TorchAdapter.export = pretend.claim_gpu(TorchAdapter.export)
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+q, k = new(2, 3, 8, 64), new(2, 32, 2, 64)
+naive = {"config": {"family": "naive"}}
+"""
+
+
+def test_eager_and_traced_calls_make_the_same_results(tmp_path):
+    script = """
+from hotforge.compat.flash_attn import flash_attn_with_kvcache
+
+f32, bf16, i32, e4m3 = torch.float32, torch.bfloat16, torch.int32, torch.float8_e4m3fn
+lse, lengths, table = new(2, 8, 3, dtype=f32), new(2, dtype=i32), new(2, 5, dtype=i32)
+offsets, narrow, caches = new(3, dtype=i32), k[..., :32], (new(2, 40, 2, 64), new(2, 40, 2, 64))
+index = new(6, 8, 64, dtype=e4m3), new(6, 8, dtype=f32)
+keys = new(40, 64, dtype=e4m3), new(40, dtype=f32)
+pages = new(9, 16, 64, dtype=e4m3), new(9, 16, dtype=f32)
+gemv = new(2, 64), new(10, 32, dtype=torch.uint8), new(10, 4, dtype=torch.uint8)
+store = hotforge.Functor("sink", "void store(int m, int, float y) const { to[m] = y; }")
+store.bind_output("to", lse)
+angles = new(40, 16)
+
+for call, expected in [
+    (lambda: hotforge.flash_attention(q, k, narrow, return_lse=True, **naive),
+     [((2, 3, 8, 32), bf16), ((2, 8, 3), f32)]),
+    (lambda: hotforge.flash_attention(q[0], k, k, q_offsets=offsets, out_dtype="fp32", return_lse=True,
+                                      **naive),
+     [((3, 8, 64), f32), ((8, 3), f32)]),
+    (lambda: hotforge.merge_attention(q, lse, q, lse, return_lse=True),
+     [((2, 3, 8, 64), bf16), ((2, 8, 3), f32)]),
+    (lambda: hotforge.fp8_index(*index, *keys), [((6, 40), f32)]),
+    (lambda: hotforge.fp8_index(*index, *keys, max_num_keys=7), [((6, 7), f32)]),
+    (lambda: hotforge.fp8_index(*index, *pages, page_table=table, key_lengths=lengths), [((6, 80), f32)]),
+    (lambda: hotforge.fp4_gemv(*gemv, 0.5, out_dtype=f32), [((2, 10), f32)]),
+    (lambda: hotforge.fp4_gemv(*gemv, out=False, epilogue=store), []),
+    (lambda: hotforge.append_kv(k, k, *caches, lengths), [((2,), i32)]),
+    (lambda: flash_attn_with_kvcache(q, *caches, k, k, cache_seqlens=lengths, causal=True),
+     [(q.shape, bf16)]),
+    (lambda: flash_attn_with_kvcache(q, *caches, k, k, None, angles, angles, lengths), [(q.shape, bf16)]),
+]:
+    for each in (call, torch.compile(call, fullgraph=True, backend="aot_eager")):
+        results = each()
+        results = () if results is None else results if isinstance(results, tuple) else (results,)
+        assert [(result.shape, result.dtype) for result in results] == expected, (results, expected)
+
+with pytest.raises(hotforge.InvalidArgumentError, match="out_dtype is 'int32'; use fp16"):
+    hotforge.flash_attention(q, k, k, out_dtype="int32")
+with pytest.raises(hotforge.InvalidArgumentError, match=r"q is bf16 \\[64\\]"):
+    hotforge.flash_attention(new(64), k, k, return_lse=True)
+with pytest.raises(hotforge.InvalidArgumentError, match="out .* k"):
+    flash_attn_with_kvcache(q, *caches, k, k, cache_seqlens=lengths, out=caches[0][0, :24].view(q.shape))
+"""
+    run(TORCH + script, tmp_path)
+
+
+def test_an_exported_graph_with_a_mask_and_a_runtime_runs_in_another_process(tmp_path):
+    path = f"path, cache = {str(tmp_path / 'layer.pt2')!r}, {str(tmp_path / 'own.db')!r}"
+    exporter = """
+source = "float score(Position at, float s) const { return s + gain * table[at.key]; }"
+functor = hotforge.Functor("bias", source).bind("table", new(32, dtype=torch.float32)).bind("gain", 0.5)
+mask, runtime = hotforge.Mask.window(7, 0) & hotforge.Mask.custom(functor), hotforge.Runtime(cache=cache)
+
+class Layer(torch.nn.Module):
+    def forward(self, q, k):
+        return hotforge.flash_attention(q, k, k, mask=mask, runtime=runtime, **naive)
+
+program = torch.export.export(Layer(), (q, k))
+assert "torch.ops.hotforge.flash_attention" in program.graph_module.code
+torch.export.save(program, path)
+assert not os.path.exists(cache)
+"""
+    loader = """
+import hotforge.torch_ops
+
+assert torch.export.load(path).module()(q, k).shape == q.shape
+assert hotforge.counters().compiles == 0
+assert len(hotforge.list_cache(cache).kernels) == 1
+(runtime,) = hotforge._runtime._made_for_graphs
+source = "float score(Position at, float s) const { return s + gain * table[at.key]; }"
+functor = hotforge.Functor("bias", source).bind("table", new(32, dtype=torch.float32)).bind("gain", 2.0)
+hotforge.flash_attention(q, k, k, window=(7, 0), mask=hotforge.Mask.custom(functor), runtime=runtime, **naive)
+assert runtime.counters().compiles == 1
+"""
+    for script in (exporter, loader):
+        run(f"{TORCH}import os\n{path}{script}", tmp_path)
+
+
 def test_a_dropped_runtime_is_freed_unless_a_plan_a_graph_or_a_queued_kernel_needs_it(tmp_path):
     script = """
 planned = hotforge.prepare_attention(**call, runtime=hotforge.Runtime())

@@ -4,12 +4,14 @@ import inspect
 import itertools
 import math
 
+import plain
+import pretend
 import pytest
 import torch
 from plain import attend, new_tensors_hold_nan
 
 from hotforge import InvalidArgumentError
-from hotforge._tracing import NATIVE
+from hotforge._libraries import TorchAdapter
 from hotforge.compat.flash_attn import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -305,6 +307,87 @@ def test_an_out_on_the_cache_is_refused_before_the_append(gpu):
     assert same_bits(caches, batch.caches([8, 4]))
 
 
+def rotary_tables(device, pairs=DEPTH // 4):
+    angles = torch.rand(2 * ROOM, pairs, device=device) * 2 * math.pi
+    return angles.cos().bfloat16(), angles.sin().bfloat16()
+
+
+def rotated(rows, positions, tables, interleaved):
+    """As a product of complex numbers, which shares nothing with the stand-in."""
+    cos, sin = (each[positions].float()[:, None] for each in tables)
+    width = 2 * cos.shape[-1]
+    pairs = rows[..., :width].float().unflatten(-1, (-1, 2) if interleaved else (2, -1))
+    turned = torch.complex(*pairs.unbind(-1 if interleaved else -2)) * torch.complex(cos, sin)
+    turned = torch.stack([turned.real, turned.imag], -1 if interleaved else -2).flatten(-2)
+    return torch.cat([turned.to(rows.dtype), rows[..., width:]], -1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "given", "meant"),
+    [
+        ("dense", {}, {}),
+        ("dense", {"causal": True, "rotary_interleaved": False}, {"causal": True}),
+        ("slots", {"window_size": (30, 5)}, {"window": (30, 5)}),
+        ("pages", {"attention_chunk": 48}, {"chunk": 48}),
+        ("pages", {"causal": True, "rotary_seqlens": [200, 0, 7]}, {"causal": True}),
+        pytest.param("ragged", {"causal": True}, {"causal": True}, marks=pytest.mark.smoke),
+        ("ragged", {"rotary_interleaved": False}, {}),
+        ("compiled", {"causal": True}, {"causal": True}),
+    ],
+)
+def test_rotary(device, layout, given, meant):
+    new = [20, 0, 3] if layout == "ragged" else [3, 3, 3]
+    batch, tables = Batch(device, new, [33, ROOM, 3]), rotary_tables(device)
+    old = [keys - count for keys, count in zip(batch.keys, new, strict=True)]
+    join = torch.cat if layout == "ragged" else torch.stack
+    q = join(batch.q)
+    k, v = (join([rows[n:] for rows, n in zip(side, old, strict=True)]) for side in (batch.k, batch.v))
+    options = {**given, "cache_seqlens": batch.ints(old)}
+    if "rotary_seqlens" in given:
+        options["rotary_seqlens"] = batch.ints(given["rotary_seqlens"])
+    if layout == "ragged":
+        options |= {"cu_seqlens_q": batch.offsets(new), "cu_seqlens_k_new": batch.offsets(new)}
+    if layout == "slots":
+        options["cache_batch_idx"] = batch.ints([2, 1, 0])
+    elif layout != "dense":
+        options["page_table"] = batch.table
+    make = {"dense": batch.caches, "slots": lambda n: batch.caches(n).flip(1)}.get(layout, batch.pages)
+    caches, inputs = make(old), (q.clone(), k.clone())
+    call = flash_attn_with_kvcache
+    call = torch.compile(call, fullgraph=True) if layout == "compiled" else call
+    # Inductor needs care with two written inputs that are slices of one tensor.
+    out = call(q, caches[0], caches[1], k, v, None, *tables, **options)
+
+    for b, first in enumerate(given.get("rotary_seqlens", old)):
+        steps, interleaved = torch.arange(new[b], device=device), given.get("rotary_interleaved", True)
+        batch.k[b][old[b] :] = rotated(batch.k[b][old[b] :], first + steps, tables, interleaved)
+        batch.q[b] = rotated(batch.q[b], first + steps * bool(meant), tables, interleaved)
+    batch.check(out, **meant)
+    torch.testing.assert_close(caches, make(None), equal_nan=True)
+    assert same_bits(q, inputs[0]) and same_bits(k, inputs[1])
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_rotary_with_an_e4m3_cache(device, narrow):
+    batch, tables = Batch(device, [1, 1], [40, 9], E4M3), rotary_tables(device)
+    dtype, old = E4M3 if narrow else torch.bfloat16, batch.ints([39, 8])
+    q = torch.stack(batch.q).to(dtype)
+    k, v = torch.randn(2, 2, 1, KV_HEADS, DEPTH, device=device).to(dtype)
+    scales = {f"{name}_descale": torch.tensor(0.5, device=device) for name in "qkv"}
+    caches = batch.caches([39, 8])
+    out = flash_attn_with_kvcache(q, *caches, k, v, None, *tables, old, **scales)
+
+    # What is e4m3 already is in the cache's units, and what is wider gets divided by its descale.
+    unit = 0.5 if narrow else 1
+    for b, length in enumerate(old.tolist()):
+        key = rotated(k[b].float(), old[b, None], tables, True)
+        stored = caches[:, b, length].float() / 2
+        torch.testing.assert_close(stored, torch.cat([key, v[b].float()]) * unit, atol=0.002, rtol=0.07)
+        batch.q[b] = rotated(q[b].bfloat16(), old[b, None], tables, True) * unit
+        batch.k[b], batch.v[b] = caches[:, b, : length + 1].float() / 2
+    batch.check(out)
+
+
 def test_rotary_seqlens_alone_has_no_effect(device):
     batch = Batch(device, [1, 1], [9, 5])
     batch.check(append_one(batch, batch.caches([8, 4]), [8, 4], rotary_seqlens=batch.ints([3, 3])))
@@ -324,7 +407,7 @@ def test_one_descale_for_a_whole_tensor(device, shape):
 
 @pytest.mark.parametrize("given", [{}, {"num_splits": 0}, {"num_splits": 1}, {"num_splits": 32}])
 def test_only_an_explicit_single_split_asks_for_batch_invariance(monkeypatch, given):
-    monkeypatch.setitem(NATIVE, "flash_attention", lambda *_, batch_invariant=False, **__: batch_invariant)
+    plain.replace(monkeypatch, "flash_attention", lambda batch_invariant=False, **_: batch_invariant)
     expected = given == {"num_splits": 1}
     assert flash_attn_func(ROWS, ROWS, ROWS, **given) == expected
     assert flash_attn_varlen_func(ROWS, ROWS, ROWS, ONE, ONE, 1, 1, **given) == expected
@@ -389,7 +472,7 @@ ROWS = torch.zeros(1, 1, KV_HEADS, DEPTH, dtype=torch.bfloat16)
     ("options", "words"),
     [
         ({"qv": ONE}, "qv is a tensor"),
-        ({"rotary_cos": ONE, "rotary_sin": ONE}, "rotate q and k"),
+        ({"rotary_cos": ONE, "rotary_sin": ONE}, "given without k"),
         ({"sinks": ONE, "s_aux": ONE}, "both given"),
         ({"page_table": ONE, "cache_batch_idx": ONE}, r"page_table is \[1\]"),
         ({"k": ROWS, "v": ROWS, "cache_seqlens": 4}, "q is on cpu"),
@@ -397,15 +480,39 @@ ROWS = torch.zeros(1, 1, KV_HEADS, DEPTH, dtype=torch.bfloat16)
         ({"k": ROWS, "v": ROWS}, "cache_seqlens is absent"),
         ({"k": ROWS, "v": ROWS, "cache_seqlens": ROOM}, "with 1 new keys"),
         ({"k": ROWS, "cache_seqlens": 4}, "v is absent"),
-        ({"k": ROWS, "v": ROWS.half(), "cache_seqlens": 4}, "v is torch.float16"),
-        ({"k": ROWS[:, :, :1], "v": ROWS, "cache_seqlens": 4}, r"pass torch.bfloat16 \[1, any, 2, 64\]"),
-        ({"k": ROWS.clone().requires_grad_(), "v": ROWS, "cache_seqlens": 4}, "k needs a gradient"),
     ],
 )
 def test_a_refused_call_leaves_the_cache_alone(options, words):
     caches = torch.ones(2, 1, ROOM, KV_HEADS, DEPTH, dtype=torch.bfloat16)
     with pytest.raises(InvalidArgumentError, match=words):
         flash_attn_with_kvcache(ROWS, *caches, **options)
+    assert (caches == 1).all()
+
+
+class Exported(torch.Tensor):
+    """Reaches the native module through TorchAdapter.export."""
+
+    __dlpack_c_exchange_api__ = None
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"v": ROWS.half()}, "v is fp16"),
+        ({"k": ROWS[:, :, :1], "v": ROWS[:, :, :1]}, r"k_cache is .* \[1, any, 1, 64\]"),
+        ({"k": ROWS.clone().requires_grad_()}, "k needs a gradient"),
+        ({"rotary_cos": torch.ones(8, 16)}, "rotary_sin is absent"),
+        ({"rotary_cos": torch.ones(8, 33), "rotary_sin": torch.ones(8, 33)}, r"rotary_cos is fp32 \[8, 33\]"),
+    ],
+)
+def test_a_refused_append_leaves_the_cache_alone(monkeypatch, changes, words):
+    monkeypatch.setattr(TorchAdapter, "export", pretend.claim_gpu(TorchAdapter.export))
+    plain.replace(monkeypatch, "flash_attention", plain.flash_attention)
+    caches = torch.ones(2, 1, ROOM, KV_HEADS, DEPTH, dtype=torch.bfloat16)
+    tensors = {"q": ROWS, "k_cache": caches[0], "v_cache": caches[1], "k": ROWS, "v": ROWS, **changes}
+    tensors["cache_seqlens"] = torch.tensor([4], dtype=torch.int32)
+    with pytest.raises(InvalidArgumentError, match=words):
+        flash_attn_with_kvcache(**{name: each.as_subclass(Exported) for name, each in tensors.items()})
     assert (caches == 1).all()
 
 

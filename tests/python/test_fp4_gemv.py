@@ -23,8 +23,8 @@ def refusal(error=InvalidArgumentError, **changes):
     ("changes", "message"),
     [
         ({"a": Tensor(2, 72)}, "K is 72"),
-        ({"a": Tensor(1, 2, 64)}, "a has 3 dimensions"),
-        ({"packed": Tensor(320, dtype="uint8")}, "packed has 1 dimensions"),
+        ({"a": Tensor(1, 2, 64)}, "a is bf16 [1, 2, 64]"),
+        ({"packed": Tensor(320, dtype="uint8")}, "packed is uint8 [320]"),
         ({"scales": Tensor(128, 4, dtype="uint8")}, "scales is uint8 [128, 4]"),
         ({"global_scale": Tensor(dtype="bfloat16")}, "global_scale is bf16 [1]"),
         ({"bias": Tensor(11)}, "bias is bf16 [11]"),

@@ -2,7 +2,7 @@
 
 import pytest
 from pretend import Tensor
-from test_arguments import stub_keywords
+from test_arguments import keywords_of
 
 import hotforge
 from hotforge import InvalidArgumentError
@@ -26,8 +26,8 @@ def refusal(*args, error=InvalidArgumentError, **keywords):
     return str(caught.value)
 
 
-def test_every_keyword_of_the_stub_is_accepted():
-    keywords = dict.fromkeys(stub_keywords("_Launch", "_Choice", "_Fp8IndexRun"))
+def test_every_keyword_of_the_signature_is_accepted():
+    keywords = dict.fromkeys(keywords_of(hotforge.fp8_index))
     assert "key_ends" in keywords
     assert refusal(*positional(), **{**keywords, "out": Tensor(5, 40, dtype="float32")}).startswith("out is")
     assert "'mask'" in refusal(*positional(), mask="causal", error=TypeError)

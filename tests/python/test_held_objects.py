@@ -3,20 +3,26 @@
 import gc
 import weakref
 
-import pretend
+import plain
 import pytest
 import torch
 from plain import attend
 
 import hotforge
-from hotforge._tracing import NATIVE
+from hotforge import Mask
 
 SOURCE = "float score(Position at, float s) const { return s + gain * table[at.key]; }"
 
 
-def holding(kind, inputs=(), outputs=()):
-    """With tensors on the CPU, which the constructors refuse."""
-    return kind._with(tuple(inputs), tuple(outputs))
+@pytest.fixture
+def on_cpu(stand_in, monkeypatch):
+    """Lets masks and functors hold tensors on the CPU."""
+    monkeypatch.setattr(hotforge._native, "check_mask", lambda parts: None)
+    monkeypatch.setattr(hotforge._native, "check_functor", lambda parts: parts.words[1])
+
+
+def copying(read):
+    return hotforge.Functor("copy", "int unused;").bind("read", read)
 
 
 def compiled(function):
@@ -24,22 +30,23 @@ def compiled(function):
 
 
 @pytest.fixture
-def gemv(stand_in, monkeypatch):
+def gemv(on_cpu, monkeypatch):
     """An operation whose epilogue copies its input to its output, and whose result is that input too."""
 
     def native(a, packed, scales, out, epilogue, **_):
-        for each in (out, *epilogue._outputs):
-            each.copy_(epilogue._inputs[0])
+        for each in (out, *epilogue._parts.outputs):
+            each.copy_(epilogue._parts.inputs[0])
 
-    monkeypatch.setitem(NATIVE, "fp4_gemv", native)
+    plain.replace(monkeypatch, "fp4_gemv", native)
     return lambda epilogue: hotforge.fp4_gemv(*torch.zeros(3, 1, 1), epilogue=epilogue)
 
 
-def test_the_compiler_orders_a_call_with_other_uses_of_a_functors_tensors(gemv):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_the_compiler_orders_a_call_with_other_uses_of_a_functors_tensors(gemv, backend):
     read, written = torch.ones(1, 1), torch.zeros(1, 1)
-    functor = holding(hotforge.Functor("copy", "int unused;"), [read], [written])
+    functor = copying(read).bind_output("written", written).bind("gain", -0.5)
 
-    @compiled
+    @torch.compile(fullgraph=True, dynamic=True, backend=backend)
     def layer():
         read.mul_(3)
         return gemv(functor), written + 1
@@ -48,37 +55,62 @@ def test_the_compiler_orders_a_call_with_other_uses_of_a_functors_tensors(gemv):
 
 
 def test_a_trace_does_not_read_the_table_of_modules(gemv):
-    functor = holding(hotforge.Functor("copy", "int unused;"), [torch.ones(1, 1)])
+    functor = copying(torch.ones(1, 1))
     guards = torch._dynamo.explain(lambda: gemv(functor))().out_guards
     assert guards
     assert not [guard.name for guard in guards if ".modules" in guard.name]
 
 
 def test_a_newly_bound_number_reaches_the_graph_as_an_argument(gemv):
-    functor, graphs = hotforge.Functor("copy", "int unused;"), []
+    functor, graphs = copying(torch.ones(1, 1)), []
     layer = torch.compile(
         gemv, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph
     )
     for gain in (1.0, 2.0, 1.0):
-        functor.bind("gain", gain)._inputs = (torch.ones(1, 1),)
-        layer(functor)
+        layer(functor.bind("gain", gain))
     assert len(graphs) == 2
 
 
-def test_a_compiled_function_keeps_no_mask_or_runtime(stand_in, monkeypatch):
-    monkeypatch.setitem(NATIVE, "flash_attention", lambda out, mask, **_: out.copy_(mask._inputs[0]))
+def test_a_compiled_function_keeps_no_mask_or_runtime(on_cpu, monkeypatch):
+    plain.replace(monkeypatch, "flash_attention", lambda out, mask, **_: out.copy_(mask._parts.inputs[0]))
     layer = compiled(lambda x, mask, runtime: hotforge.flash_attention(x, x, x, mask=mask, runtime=runtime))
     for value in (1.0, 2.0, 3.0):
         tensor = torch.tensor([value])
-        mask, runtime = (
-            holding(hotforge.Mask.alibi(pretend.Tensor(8, dtype="float32")), [tensor]),
-            hotforge.Runtime(),
-        )
+        mask, runtime = Mask.alibi(tensor), hotforge.Runtime()
         assert layer(torch.zeros(1, 1, 1, 1), mask, runtime).item() == value
         watched = [weakref.ref(each) for each in (tensor, mask, runtime)]
         del tensor, mask, runtime
         gc.collect()
         assert not any(each() is not None for each in watched)
+
+
+def test_new_masks_of_one_kind_share_their_graphs(on_cpu, monkeypatch):
+    seen, x = [], torch.zeros(1, 1, 1, 1)
+    plain.replace(monkeypatch, "flash_attention", lambda mask, **_: seen.append(mask._parts))
+    layer = compiled(lambda mask: hotforge.flash_attention(x, x, x, mask=mask))
+    for step in range(2, 20):
+        functor = copying(torch.ones(1)).bind("gain", -step / 3).bind("seed", step << 40)
+        mask = Mask.window(step, 0) | Mask.custom(functor)
+        with torch.compiler.set_stance("default" if step < 4 else "fail_on_recompile"):
+            layer(mask)
+        assert seen[-1] == mask._parts
+
+
+def test_a_mask_may_be_made_in_a_compiled_function(stand_in, monkeypatch):
+    seen, x, slopes = [], torch.zeros(1, 1, 1, 1), torch.ones(1)
+    plain.replace(monkeypatch, "flash_attention", lambda mask, **_: seen.append(mask._parts))
+    compiled(lambda: hotforge.flash_attention(x, x, x, mask=Mask.window(3, 0) & Mask.alibi(slopes)))()
+    assert seen == [(("&", "window", "alibi"), (3, 0), (slopes,), ())]
+
+
+def test_a_graph_tells_runtimes_with_the_same_options_apart(stand_in, monkeypatch):
+    seen, x = [], torch.zeros(1, 1, 1, 1)
+    plain.replace(monkeypatch, "flash_attention", lambda runtime, **_: seen.append(runtime))
+    layer = compiled(lambda runtime: hotforge.flash_attention(x, x, x, runtime=runtime))
+    runtimes = [hotforge.Runtime(cache=""), hotforge.Runtime(cache="")] * 2
+    for runtime in runtimes:
+        layer(runtime)
+    assert seen == runtimes
 
 
 def inputs():
@@ -93,7 +125,7 @@ def assert_biased(out, tensors, bias):
 @pytest.mark.smoke
 def test_a_mask_follows_a_tensor_that_moves_or_that_compiled_code_changes(gpu):
     tensors, table = inputs(), torch.zeros(1, device=gpu)
-    mask = hotforge.Mask.custom(hotforge.Functor("bias", SOURCE).bind("table", table).bind("gain", 0.5))
+    mask = Mask.custom(hotforge.Functor("bias", SOURCE).bind("table", table).bind("gain", 0.5))
     table.resize_(1 << 16).normal_()
     assert_biased(hotforge.flash_attention(*tensors, mask=mask), tensors, table[:40] / 2)
 

@@ -9,7 +9,7 @@ import torch
 from plain import attend
 
 import hotforge
-from hotforge._libraries import Adapter, CupyAdapter, TorchAdapter
+from hotforge._libraries import Adapter, CupyAdapter, TorchAdapter, float_name
 
 SHAPE = 1, 64, 2, 64
 # Tens of milliseconds, during which the host runs far ahead of the stream.
@@ -35,7 +35,9 @@ def test_cupy_13_allocates_on_a_given_stream():
 
 def test_a_library_with_the_array_api_allocates():
     like = numpy.zeros(1, "float16")
-    same, wide = (Adapter().empty(like, [2, 3], dtype, None) for dtype in (None, "fp32"))
+    same, wide = (
+        Adapter().empty(like, [2, 3], dtype, None) for dtype in (None, float_name("out_dtype", "fp32"))
+    )
     assert (same.shape, same.dtype, wide.dtype) == ((2, 3), numpy.float16, numpy.float32)
 
 

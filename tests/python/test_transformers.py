@@ -10,7 +10,6 @@ import torch
 import transformers
 
 from hotforge import InvalidArgumentError
-from hotforge._tracing import NATIVE
 from hotforge.compat._model_mask import make_mask
 from hotforge.compat.transformers import register
 
@@ -155,12 +154,13 @@ def test_a_keyword_that_would_change_the_result_is_refused(name):
 
 def masks_given(model, monkeypatch, **inputs):
     calls = []
-    monkeypatch.setitem(
-        NATIVE, "flash_attention", lambda *a, **k: calls.append(k) or plain.flash_attention(*a, **k)
+    plain.replace(
+        monkeypatch, "flash_attention", lambda *a, **k: calls.append(k) or plain.flash_attention(*a, **k)
     )
     model(**inputs)
     return [
-        (bool(each["causal"]), each.get("window"), getattr(each.get("mask"), "shape", None)) for each in calls
+        (each.get("causal", False), each.get("window"), getattr(each.get("mask"), "shape", None))
+        for each in calls
     ]
 
 

@@ -1,5 +1,5 @@
 add_library(toy_operation STATIC toy/toy.cpp)
-target_link_libraries(toy_operation PUBLIC hotforge_runtime fake_driver)
+target_link_libraries(toy_operation PUBLIC hotforge_all fake_driver)
 add_executable(toy_client toy/client.cpp)
 target_link_libraries(toy_client PRIVATE toy_operation)
 

@@ -88,10 +88,10 @@ TEST_F(LookUp, ACubinThatTheDriverCannotLoadIsAMiss) {
 }
 
 TEST_F(LookUp, AStoredKernelIsKnownForCurrentByItsListing) {
-  const jit::Source source{
-      "k",
-      "#include \"generated/b.cuh\"\n// a comment\n#include \"generated/a.cuh\"\n",
-      {{"generated/a.cuh", "#include \"templates/portable.cuh\"\n// more\n"}, {"generated/b.cuh", ""}}};
+  const jit::Source source{"k",
+                           "#include \"generated/b.cuh\"\n// a comment\n#include \"generated/a.cuh\"\n",
+                           {{"generated/a.cuh", "#include \"templates/common/portable.cuh\"\n// more\n"},
+                            {"generated/b.cuh", ""}}};
   cache::BinaryEntry entry{engine.kernels().key(source, h100), "k", "sm_90a", "13.0", jit::listing(source)};
   EXPECT_TRUE(engine.kernels().is_current(entry));
   EXPECT_FALSE(detail::Engine({.templates = TEMPLATES_FOLDER "/ptx"}).kernels().is_current(entry));
@@ -144,10 +144,13 @@ TEST_F(LookUp, WhenFrozenAnyValidConfigWithABinaryBeatsAnError) {
   EXPECT_EQ(cached_choice(kLargeToy), "2 nearby");
   store_binary(4);
   EXPECT_EQ(cached_choice(kLargeToy), "4 default");
-  EXPECT_FALSE(engine.is_cached(*toy_problem({kLargeToy}), h100));
+  const auto is_cached = [&](const Problem& problem) {
+    return engine.kernels().find(problem.source(h100, engine.resolve(problem, h100).config), h100) != nullptr;
+  };
+  EXPECT_FALSE(is_cached(*toy_problem({kLargeToy})));
   store_binary(7);
   EXPECT_EQ(cached_choice(kLargeToy), "7 tuned");
-  EXPECT_TRUE(engine.is_cached(*toy_problem({kLargeToy}), h100));
+  EXPECT_TRUE(is_cached(*toy_problem({kLargeToy})));
 }
 
 }  // namespace

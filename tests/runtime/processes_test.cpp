@@ -313,7 +313,7 @@ TEST_F(Processes, ATemplateOptionOrTargetChangeMissesAndAMoveHits) {
   EXPECT_EQ(same.calls, first.calls);
   EXPECT_EQ(same.end, "compiles=0 hits=1 tunings=0");
 
-  std::ofstream(folder / "templates/portable.cuh", std::ios::app) << "\n";
+  std::ofstream(folder / "templates/common/portable.cuh", std::ios::app) << "\n";
   for (const Environment& change :
        {on_disk, Environment{{"HOTFORGE_WATCHDOG", "1"}}, Environment{{"FAKE_CUDA_GPUS", "a100"}}}) {
     EXPECT_EQ(run({"0:8"}, change).end, "compiles=1 hits=0 tunings=0") << change.begin()->first;

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "cache/maintenance.h"
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 #include "tests/fake_driver/fake_driver.h"
 #include "tests/runtime/toy/toy.h"
 #include "tests/support/host.h"

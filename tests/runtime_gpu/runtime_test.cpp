@@ -27,7 +27,7 @@ TEST_F(RuntimeSmoke, TuneModeStoresAWinnerThatAFrozenRuntimeRuns) {
   EXPECT_EQ(call.check(), "");
   EXPECT_EQ(tuning.counters().tunings, 1);
 
-  const auto problem = Operation<AttentionArgs>::problem(call.args);
+  const auto problem = erased_problem(call.args);
   const cache::TuningKey key = tuning.engine().tuning_key(*problem, current_gpu());
   const std::vector<cache::Trial> trials = tuning.engine().cache().trials(key);
   EXPECT_EQ(trials.size(), problem->select(current_gpu(), {}).candidates.size());

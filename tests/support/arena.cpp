@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "templates/numeric.cuh"
+#include "templates/common/numeric.cuh"
 
 namespace hotforge::testing {
 namespace {

@@ -34,8 +34,8 @@ class Scripted final : public Launcher {
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return kCounterBytes; }
 
-  void launch(Stream stream, std::byte* workspace, int copy) const {
-    kernel_.launch({}, stream, &copy);
+  void launch(const void* copy, Stream stream, std::byte* workspace) const override {
+    kernel_.launch({}, stream, copy);
     if (dirty_) driver::fill(workspace + 5, 1, 1, stream);
   }
 
@@ -52,13 +52,13 @@ class Scripted final : public Launcher {
   bool dirty_;
 };
 
-class GuardedByte final : public Exercise {
+class GuardedByte final : public TestInputs {
  public:
   explicit GuardedByte(Stream stream) : stream_(stream) {}
   [[nodiscard]] int copies() const override { return 2; }
 
   void launch(const Launcher& launcher, int copy, std::byte* workspace) const override {
-    static_cast<const Scripted&>(launcher).launch(stream_, workspace, copy);
+    launcher.launch(&copy, stream_, workspace);
   }
 
   [[nodiscard]] Verdict check(const Launcher& launcher, std::byte* workspace) const override {
@@ -95,7 +95,9 @@ struct Field final : Candidates {
     return std::make_unique<Scripted>(script.substr(0, script.find(' ')));
   }
 
-  std::unique_ptr<Exercise> exercise(Stream stream) override { return std::make_unique<GuardedByte>(stream); }
+  std::unique_ptr<TestInputs> test_inputs(Stream stream) override {
+    return std::make_unique<GuardedByte>(stream);
+  }
 
   std::vector<Trial> recorded() override {
     std::vector<Trial> trials;
@@ -257,7 +259,7 @@ TEST(Timer, AReplayIsLongEnoughAndTakesWholeTurnsOverTheInputs) {
   const driver::ContextScope scope(driver::Context::current());
   const driver::OwnedStream stream;
   const Scripted kernel("7");
-  const Subject subject{3, [&](int copy) { kernel.launch(stream.get(), nullptr, copy); }};
+  const Subject subject{3, [&](int copy) { kernel.launch(&copy, stream.get(), nullptr); }};
   const Replay replay(stream.get(), subject, 2000);
   EXPECT_GE(replay.busy_us(), 2 * 2000);
   EXPECT_LE(replay.busy_us(), 2 * 2200);

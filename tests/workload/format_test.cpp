@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 #include "tests/support/host.h"
 
 namespace hotforge {
@@ -13,7 +13,6 @@ namespace {
 using namespace hotforge::testing;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
-using workload::Json;
 
 constexpr const char* kFixture = SOURCE_FOLDER "/tests/workload/version1.json";
 constexpr const char* kConfig = R"({"model_type": "qwen3_moe", "hidden_size": 1024, "num_attention_heads": 8,

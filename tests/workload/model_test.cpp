@@ -190,6 +190,7 @@ TEST(Models, CasesKeepToTheServingLimits) {
         model(kLlama, {.max_batch = most, .max_tokens = 2 * most, .max_context = 3 * most, .draft = 1}));
     bool drafts = false;
     for (const Json& item : cases) {
+      if (item["op"] == "append_kv") continue;
       int sequences = 0;
       int tokens = 0;
       for (const auto& [count, queries, keys] : item["batch"].get<std::vector<std::array<int, 3>>>()) {
@@ -201,6 +202,7 @@ TEST(Models, CasesKeepToTheServingLimits) {
       EXPECT_TRUE(sequences <= most && tokens <= 2 * most) << item;
     }
     EXPECT_TRUE(drafts);
+    EXPECT_EQ(cases.back().value("sequences", 1), most);
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "driver/buffer.h"
 #include "examples/mask_functors.h"
-#include "runtime/deploy/site.h"
+#include "runtime/deploy/needs.h"
 #include "tests/support/host.h"
 
 namespace hotforge {

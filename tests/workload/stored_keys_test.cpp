@@ -10,8 +10,6 @@
 namespace hotforge {
 namespace {
 
-using workload::Json;
-
 std::shared_ptr<const Problem> problem_of(Json object, std::string_view changes) {
   object.update(Json::parse("{" + std::string(changes) + "}"));
   return workload::read_case(object, 0).problem;
@@ -107,6 +105,14 @@ TEST(StoredKeys, Gemv) {
 TEST(StoredKeys, Merge) {
   expect_variants(kMerge, {{"", "bf16"}, {R"("dtype": "fp32")", "fp32"}});
   expect_buckets(kMerge, {{"", ""}});
+}
+
+TEST(StoredKeys, Append) {
+  expect_variants(
+      {{"op", "append_kv"}, {"kv_heads", 8}, {"depth", 64}},
+      {{"", "bf16 kv_heads=8 depth=64"},
+       {R"("kv_dtype": "e4m3", "v_depth": 32, "rotary": 6, "rotary_dtype": "fp32", "heads": 16, "q_dtype": "fp16")",
+        "bf16 kv=e4m3 kv_heads=8 depth=64 v_depth=32 rotary=6 angles=fp32 heads=16 q=fp16 unaligned"}});
 }
 
 TEST(StoredKeys, PinsAndNarrowContexts) {

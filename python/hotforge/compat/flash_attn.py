@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotforge import InvalidArgumentError, flash_attention
-from hotforge._tracing import NATIVE, Arguments, traceable
-from hotforge.compat._append import append, check_append
+from hotforge import InvalidArgumentError, append_kv, flash_attention
+from hotforge._dispatch import DEFAULTS, NATIVE, check
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata"]
 
@@ -20,8 +19,7 @@ def _refuse(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             shown = f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else value
-            fix = "rotate q and k before the call" if name.startswith("rotary") else "leave it out"
-            raise InvalidArgumentError(f"{name} is {shown}, and hotforge does not support it; {fix}")
+            raise InvalidArgumentError(f"{name} is {shown}, and hotforge does not support it; leave it out")
 
 
 def _rows(tensor: Any) -> Any:
@@ -82,9 +80,10 @@ def _translate(
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():
-        # Looking at every stride first would cost the usual call microseconds, as would contextlib.suppress.
+        # This spares the usual call the microseconds of looking at every stride, and of passing keywords.
+        arguments = {**DEFAULTS["flash_attention"], "q": q, "k": k, "v": v, **options}
         try:
-            return NATIVE["flash_attention"](q, k, v, **options)
+            return NATIVE["flash_attention"].call(tuple(arguments.values()))
         except InvalidArgumentError:
             pass
     return flash_attention(_rows(q), _rows(k), _rows(v), **_with_rows(options))
@@ -94,21 +93,29 @@ def _with_rows(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value if name == "out" else _rows(value) for name, value in options.items()}
 
 
-def _rehearse_attention(q: Tensor, k: Tensor, v: Tensor, q_lengths: Tensor, **options: Any) -> Tensor:
-    """Makes the call for `q_lengths` of zero, so that it raises any error and does no work. Returns them."""
-    # A capture writes nothing, and its graph need not repeat this.
-    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
-        NATIVE["flash_attention"](q, k, v, q_lengths=q_lengths, **options)
-    return q_lengths
-
-
-def _rehearsal_results(arguments: Arguments) -> tuple[Arguments, Any]:
-    # torch.compile keeps a call, and keeps it first, only if it writes something that the rest needs.
-    zeros = arguments.pop("q_lengths")
-    return {"q_lengths": zeros}, zeros
-
-
-_rehearse = traceable(_rehearse_attention, ("q", "k", "v"), _rehearsal_results)
+def _append(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, new: dict[str, Any], options: dict[str, Any]
+) -> Tensor:
+    """Appends with the arguments `new`, and brings attention's `options` up to date. Returns the q to use."""
+    for name in ("k", "v"):
+        if new[name] is None:
+            raise InvalidArgumentError(f"{name} is absent; to append, pass both k and v")
+    new |= {name: options[name] for name in ("kv_lengths", "slot_table", "page_table")}
+    q = _rows(q)
+    lengths = options["kv_lengths"] = q.new_empty(new["kv_lengths"].shape, dtype=torch.int32)
+    local = options["causal"] or "window" in options or "chunk" in options
+    if local or options["alibi_slopes"] is not None:
+        # Queries are placed back from the last key, so one goes with each key that is dropped.
+        new["out_q_lengths"] = options["q_lengths"] = torch.empty_like(lengths)
+        options["fill_out"] = True
+    if "rotary_cos" in new or "out_q_lengths" in new:
+        new["q"], new["q_offsets"] = q, options["q_offsets"]
+    if "rotary_cos" in new:
+        q = new["q_out"] = torch.empty_like(q)
+        new["q_same_position"] = not local
+    check("flash_attention", _with_rows({"q": q, "k": k_cache, "v": v_cache, **options}), before=lengths)
+    append_kv(k_cache=k_cache, v_cache=v_cache, out_lengths=lengths, **_with_rows(new))
+    return q
 
 
 def flash_attn_func(
@@ -268,16 +275,18 @@ def flash_attn_with_kvcache(
     """Attention over a cache, after `k` and `v`, if given, are written into it at `cache_seqlens`.
 
     The cache is [B, max_len, Hkv, D]; [slots, max_len, Hkv, D] with `cache_batch_idx`; or
-    [pages, page, Hkv, D] with `page_table`. Returns out, or (out, lse).
+    [pages, page, Hkv, D] with `page_table`. `rotary_cos` and `rotary_sin` rotate `k` and a copy of `q`.
+    Returns out, or (out, lse).
     """
-    if qv is not None or rotary_cos is not None or rotary_sin is not None:
-        _refuse(qv=qv, rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+    if qv is not None:
+        _refuse(qv=qv)
     page_table = _one_of("page_table", page_table, "block_table", block_table)
     if page_table is not None and cache_batch_idx is not None:
         page_table, cache_batch_idx = _table_rows(page_table, cache_batch_idx), None
 
-    batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
-    appending = k is not None or v is not None
+    appending, rotating = k is not None or v is not None, rotary_cos is not None or rotary_sin is not None
+    if rotating and not appending:
+        raise InvalidArgumentError("rotary_cos or rotary_sin is given without k; pass the new k and v too")
     if appending and cache_seqlens is None:
         raise InvalidArgumentError("cache_seqlens is absent; pass it, as k and v are written there")
     if not isinstance(cache_seqlens, Tensor):
@@ -288,6 +297,7 @@ def flash_attn_with_kvcache(
             raise InvalidArgumentError(
                 f"cache_seqlens is {length}, with {new} new keys; the cache holds 0 to {room} a sequence"
             )
+        batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
         cache_seqlens = torch.full((batch,), length, dtype=torch.int32, device=q.device)
 
     options = {
@@ -310,17 +320,13 @@ def flash_attn_with_kvcache(
     descales = (q_descale, k_descale, v_descale)
     q = _translate(q, k_cache, descales, window_size, attention_chunk, num_splits, options)
     if appending:
-        places = cu_seqlens_k_new, cache_batch_idx, page_table
-        k, v = check_append(k_cache, v_cache, k, v, cache_seqlens, *places)
-        zeros = q.new_zeros(batch, dtype=torch.int32)
-        zeros = _rehearse(_rows(q), _rows(k_cache), _rows(v_cache), q_lengths=zeros, **_with_rows(options))
-        options["kv_lengths"] = append(k_cache, v_cache, k, v, cache_seqlens + zeros, *places)
-        if causal or attention_chunk or "window" in options or alibi_slopes is not None:
-            # Queries are placed back from the last key, so one goes with each key that was dropped.
-            queries = q.shape[1] if cu_seqlens_q is None else cu_seqlens_q.diff()
-            new_keys = k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff()
-            dropped = cache_seqlens + new_keys - options["kv_lengths"]
-            options["q_lengths"], options["fill_out"] = (queries - dropped).clamp(min=0), True
+        added: dict[str, Any] = {"k": k, "v": v, "new_key_offsets": cu_seqlens_k_new}
+        if k_cache.dtype == _E4M3 and getattr(k, "dtype", None) != _E4M3:
+            added |= {"k_descale": _descale(k_descale), "v_descale": _descale(v_descale)}
+        if rotating:
+            added |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+            added |= {"rotary_interleaved": rotary_interleaved, "rotary_positions": rotary_seqlens}
+        q = _append(q, k_cache, v_cache, added, options)
     return _attend(q, k_cache, v_cache, options)
 
 

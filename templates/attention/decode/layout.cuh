@@ -1,9 +1,9 @@
 // The decode kernel's settings, parameters and memory. The host and the device both read this.
 #pragma once
 
+#include "templates/attention/common/work_tile.cuh"
 #include "templates/attention/decode/balance.cuh"
-#include "templates/attention/item.cuh"
-#include "templates/swizzle.cuh"
+#include "templates/common/swizzle.cuh"
 
 namespace hotforge::attention::decode {
 
@@ -12,7 +12,7 @@ constexpr int kFragmentRows = 16;
 constexpr int kMaxStages = 8;
 
 struct Settings {
-  /// Query rows (tokens times heads of a group) in an item.
+  /// Query rows (tokens times heads of a group) in a work tile.
   int bm;
   /// Keys in a warp's tile.
   int bn;
@@ -23,17 +23,18 @@ struct Settings {
   /// With warp_split_k, the workers in a block. They have neighbouring KV heads, and copy their tiles
   /// together so that memory is read in longer pieces.
   int heads;
-  /// Teams take equal shares of the line. Otherwise they take whole sequences in turn, which starts
-  /// sooner.
+  /// Stream-K. Otherwise teams take whole sequences in turn, which starts sooner.
   bool balance;
   /// Blocks that make one worker, and merge through each other's shared memory (SM90 and later).
   int cluster;
-  bool fixed_cuts;
+  /// Only the host reads these two: blocks on each SM, and the most parts that a sequence is cut into.
+  int blocks = 0;
+  int partitions = 0;
 
   /// A worker's warps in one block, and in all.
-  [[nodiscard]] HF_INLINE constexpr int local_warps() const { return warp_split_k ? warps / heads : 1; }
-  [[nodiscard]] HF_INLINE constexpr int worker_warps() const { return local_warps() * cluster; }
-  [[nodiscard]] HF_INLINE constexpr int step_keys() const { return bn * worker_warps(); }
+  HF_INLINE constexpr int local_warps() const { return warp_split_k ? warps / heads : 1; }
+  HF_INLINE constexpr int worker_warps() const { return local_warps() * cluster; }
+  HF_INLINE constexpr int step_keys() const { return bn * worker_warps(); }
 };
 
 struct Params {
@@ -41,20 +42,20 @@ struct Params {
   u32* counters;
   float* partials;
   int teams;
-  /// The items of one sequence and KV head that run side by side. Further ones follow in later rounds.
-  int spread;
+  /// The work tiles of one sequence and KV head that run side by side. Further ones follow in later rounds.
+  int row_tiles;
   int partitions;
-  /// See Line::among.
-  float step_worth;
+  /// See StreamK::among.
+  float step_cost;
   /// Sequences with more queries than this are left to another kernel.
   int most_queries;
 };
 
-/// The steps of an item that one worker takes.
+/// The steps of a work tile that one worker takes.
 struct Segment {
   /// All of the sequence's queries, of which the worker has the rows from `first_row`.
-  Item item;
-  Stretch stretch;
+  WorkTile work;
+  TileSteps steps;
   int first;
   int end;
   int first_row;
@@ -62,9 +63,9 @@ struct Segment {
   float v_descale;
 };
 
-/// A row's largest score so far, and the sum of its weights relative to that.
+/// A row's reference score, and the sum of its weights relative to that.
 struct alignas(8) RowState {
-  float top;
+  float reference;
   float sum;
 };
 
@@ -75,9 +76,9 @@ constexpr int kStateCopies = 4;
 /// Four values and their row's state.
 constexpr int kPartialBytes = 16 + sizeof(RowState);
 
-/// How far a worker has come along the line.
+/// How far a worker has come in its stream-K share.
 struct Progress {
-  Line line;
+  StreamK stream_k;
   Share share;
   /// The next 32 sequences: where they start, the first of them, and how often they have been gone over.
   u64 position = 0;
@@ -86,13 +87,13 @@ struct Progress {
 };
 
 /// What each warp keeps in shared memory besides its ring.
-struct Notes {
+struct WarpStorage {
   Segment segments[32];
   u64 lengths[32];
   Progress progress;
-  Meeting meeting;
+  Reduction reduction;
   RowState rows[kFragmentRows];
-  /// The counter of the item's teams, as this worker found it.
+  /// The counter of the work tile's teams, as this worker found it.
   u32 ticket;
 };
 
@@ -117,12 +118,12 @@ struct Layout {
   int runs;
   /// From the start of a warp's memory, where its stages are.
   int pages_offset;
-  int notes_offset;
+  int storage_offset;
   int warp_bytes;
   /// After the warps' memory, a block of a cluster gets so many of the others' results: their values, then
   /// their row states, then a barrier.
-  int inbox_offset;
-  int inbox_size;
+  int cluster_offset;
+  int cluster_partials;
   int total;
   /// The floats of one partial in the workspace: values, then row states.
   int slot_floats;
@@ -144,11 +145,11 @@ HF_INLINE constexpr Layout layout_of(const Settings& s, int depth, int value_dep
   l.run = page == 0 ? s.bn : least(s.bn, page & -page);
   l.runs = s.bn / l.run;
   l.pages_offset = s.stages * l.stage_bytes;
-  l.notes_offset = l.pages_offset + round_up(s.stages * l.runs * 4, 16);
-  l.warp_bytes = round_up(l.notes_offset + static_cast<int>(sizeof(Notes)), 128);
-  l.inbox_offset = s.warps * l.warp_bytes;
-  l.inbox_size = round_up(kFragmentRows * value_depth / 4, s.cluster);
-  l.total = l.inbox_offset + (s.cluster > 1 ? l.inbox_size * kPartialBytes + 8 : 0);
+  l.storage_offset = l.pages_offset + round_up(s.stages * l.runs * 4, 16);
+  l.warp_bytes = round_up(l.storage_offset + static_cast<int>(sizeof(WarpStorage)), 128);
+  l.cluster_offset = s.warps * l.warp_bytes;
+  l.cluster_partials = round_up(kFragmentRows * value_depth / 4, s.cluster);
+  l.total = l.cluster_offset + (s.cluster > 1 ? l.cluster_partials * kPartialBytes + 8 : 0);
   l.slot_floats = s.bm * (value_depth + 2 * kStateCopies);
   l.tile_registers = s.bm / kFragmentRows * (l.depth / 4 + l.value_depth / 2 + s.bn / 2);
   return l;

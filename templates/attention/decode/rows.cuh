@@ -1,43 +1,60 @@
-// A warp's query rows: their two products with each tile, and the softmax between.
+// A warp's query rows: their two products with each tile, the softmax between, and their partial results.
 #pragma once
 
-#include "templates/attention/decode/ring.cuh"
-#include "templates/attention/scores.cuh"
-#include "templates/attention/softmax.cuh"
+#include "templates/attention/common/scores.cuh"
+#include "templates/attention/common/softmax.cuh"
+#include "templates/attention/decode/worker.cuh"
 #include "templates/ptx/convert.cuh"
 #include "templates/ptx/mma.cuh"
 
 namespace hotforge::attention::decode {
 
-constexpr int kFragments = kSettings.bm / kFragmentRows;
+/// The type of the products' operands. e4m3 widens to fp16 in one instruction, and to bf16 in none.
+template <class T>
+using Operand = Select<kE4m3<T>, Half, typename T::Element>;
 
-template <bool kWidened>
-struct OperandOf {
-  using Type = Element;
-};
-/// e4m3 widens to fp16 in one instruction, and to bf16 in none.
-template <>
-struct OperandOf<true> {
-  using Type = Half;
+/// Four columns of one row over some of its keys, not yet divided by the sum.
+struct Partial {
+  RowState state{-kInfinity, 0.0F};
+  float4 values{};
 };
 
-/// A score's weight, if `top` has weight 1. Subtracting first keeps it exact however large the scores are.
-HF_INLINE float weight_of(float score, float top, float scale) {
-  return ptx::exp2((score - (top == -kInfinity ? 0.0F : top)) * (scale * kLog2E));
+template <int kCount>
+HF_INLINE Partial merged(const Partial (&parts)[kCount], float scale) {
+  Partial all;
+#pragma unroll
+  for (const Partial& part : parts) all.state.reference = fmaxf(all.state.reference, part.state.reference);
+#pragma unroll
+  for (const Partial& part : parts) {
+    const float weight = weight_of(part.state.reference, all.state.reference, scale);
+    all.state.sum += weight * part.state.sum;
+    all.values.x += weight * part.values.x;
+    all.values.y += weight * part.values.y;
+    all.values.z += weight * part.values.z;
+    all.values.w += weight * part.values.w;
+  }
+  return all;
 }
 
 /// Every lane of the warp calls each function.
+template <class T, class Softmax>
 class Rows {
  public:
   /// Takes the queries from a stage.
   HF_INLINE Rows(const char* stage, const Segment& segment) {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      if constexpr (kE4m3) {
+      if constexpr (kE4m3<T>) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) unscale_[f][r] = read_for_e4m3(stage, f, r) * segment.k_descale;
       } else {
-        read(ptx::shared_address(stage), f);
+        const u32 lane = ptx::lane();
+        const u32 start = ptx::shared_address(stage);
+#pragma unroll
+        for (int step = 0; step < kDepthSteps; ++step) {
+          const u32 offset = kLayout<T>.q_tile.offset(f * kFragmentRows + lane % 16, 2 * step + lane / 16);
+          ptx::load_matrices(queries_[f][step], start + offset);
+        }
       }
     }
   }
@@ -45,7 +62,7 @@ class Rows {
   HF_INLINE void reset() {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      states_[f][0] = states_[f][1] = {-kInfinity, 0.0F};
+      softmax_[f].reset();
 #pragma unroll
       for (float& value : values_[f]) value = 0;
     }
@@ -57,38 +74,38 @@ class Rows {
     u32 weights[kFragments][kScores / 2];
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      if constexpr (kE4m3) {
+      if constexpr (kE4m3<T>) {
 #pragma unroll
         for (int i = 0; i < kScores; ++i) scores[f][i] *= unscale_[f][i / 2 % 2];
       }
       const u32 row = segment.first_row + f * kFragmentRows + ptx::lane() / 4;
-      mask_scores(scores[f], p, segment.item, segment.item.common, tile, {row_at(row), row_at(row + 8)});
-      weigh(scores[f], f, late_scale(p));
-      pack_all<Operand>(weights[f], scores[f]);
+      mask_scores<T>(scores[f], p, segment.work, segment.work.common, tile,
+                     {row_at(row, kGroup<T>), row_at(row + 8, kGroup<T>)});
+      softmax_[f].add(scores[f], weights[f], values_[f], late_scale<T>(p), NoWait{});
     }
-    multiply_values(weights, ptx::shared_address(stage) + kLayout.v_offset);
+    multiply_values(weights, ptx::shared_address(stage) + kLayout<T>.v_offset);
   }
 
-  /// Leaves the first `count` rows of a fragment in a stage, as kLayout.out_tile, and their states beside it.
+  /// Leaves the first `count` rows of a fragment in a stage, as Layout::out_tile, and their states beside it.
   HF_INLINE void write(char* stage, RowState* states, int f, int count) const {
     const u32 place = ptx::lane() % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = 8 * r + ptx::lane() / 4;
-      const float sum = ptx::quad_sum(states_[f][r].sum);
+      const float sum = softmax_[f].sum(r);
       if (row >= count) continue;
-      if (place == 0) states[row] = {states_[f][r].top, sum};
+      if (place == 0) states[row] = {softmax_[f].reference(r), sum};
       const float* const v = values_[f] + 2 * r;
-      if constexpr (kE4m3) {
+      if constexpr (kE4m3<T>) {
 #pragma unroll
-        for (int i = 0; i < kValueDepth / 2; i += 8) {
-          *reinterpret_cast<float4*>(stage + kLayout.out_tile.offset(row, i / 2 + place)) = {
+        for (int i = 0; i < T::kValueDepth / 2; i += 8) {
+          *reinterpret_cast<float4*>(stage + kLayout<T>.out_tile.offset(row, i / 2 + place)) = {
               v[i], v[i + 4], v[i + 1], v[i + 5]};
         }
       } else {
 #pragma unroll
-        for (int i = 0; i < kValueDepth / 2; i += 4) {
-          *reinterpret_cast<float2*>(stage + kLayout.out_tile.offset(row, i / 2 + place / 2) +
+        for (int i = 0; i < T::kValueDepth / 2; i += 4) {
+          *reinterpret_cast<float2*>(stage + kLayout<T>.out_tile.offset(row, i / 2 + place / 2) +
                                      place % 2 * 8) = {v[i], v[i + 1]};
         }
       }
@@ -96,22 +113,12 @@ class Rows {
   }
 
  private:
-  using Operand = OperandOf<kE4m3>::Type;
-  static constexpr int kScores = kSettings.bn / 2;
-  static constexpr int kDepthSteps = kLayout.depth / 16;
+  static constexpr int kFragments = T::kSettings.bm / kFragmentRows;
+  static constexpr int kChunkColumns = 16 / sizeof(typename T::KvElement);
+  static constexpr int kScores = T::kSettings.bn / 2;
+  static constexpr int kDepthSteps = kLayout<T>.depth / 16;
 
-  HF_INLINE static Row row_at(u32 index) {
-    return {static_cast<int>(index / kGroup), static_cast<int>(index % kGroup)};
-  }
-
-  HF_INLINE void read(u32 stage, int f) {
-    const u32 lane = ptx::lane();
-#pragma unroll
-    for (int step = 0; step < kDepthSteps; ++step) {
-      ptx::load_matrices(queries_[f][step],
-                         stage + kLayout.q_tile.offset(f * kFragmentRows + lane % 16, 2 * step + lane / 16));
-    }
-  }
+  HF_INLINE static u32 widen(u32 bytes, bool high) { return ptx::widen_e4m3<Half>(bytes, high); }
 
   /// A lane gets four neighbouring columns of each e4m3 key, so it takes the same four of its query: a sum
   /// does not mind their order. A bf16 row is scaled into fp16's range, and the result undoes that.
@@ -124,15 +131,15 @@ class Rows {
 #pragma unroll
     for (int step = 0; step < kDepthSteps; ++step) {
       uint2 four{};
-      if (16 * step < kDepth)
-        four = *reinterpret_cast<const uint2*>(stage + kLayout.q_tile.offset(row, 2 * step + place / 2) +
+      if (16 * step < T::kDepth)
+        four = *reinterpret_cast<const uint2*>(stage + kLayout<T>.q_tile.offset(row, 2 * step + place / 2) +
                                                place % 2 * 8);
       queries_[f][step][r] = four.x;
       queries_[f][step][r + 2] = four.y;
       largest = fmaxf(fmaxf(largest, fmaxf(fabsf(low(four.x)), fabsf(high(four.x)))),
                       fmaxf(fabsf(low(four.y)), fabsf(high(four.y))));
     }
-    if constexpr (kSame<Element, Half>) return 1.0F;
+    if constexpr (kSame<typename T::Element, Half>) return 1.0F;
     const u32 power = (bit_cast<u32>(ptx::quad_max(largest)) & 0x7F800000) - (14 << 23);
     const float inverse = bit_cast<float>((254U << 23) - power);
 #pragma unroll
@@ -146,24 +153,22 @@ class Rows {
   HF_INLINE void multiply_keys(float (&scores)[kFragments][kScores], u32 keys) const {
     const u32 lane = ptx::lane();
 #pragma unroll
-    for (int chunk = 0; chunk < kLayout.depth * sizeof(KvElement) / 16; chunk += 2) {
+    for (int chunk = 0; chunk < kLayout<T>.depth / kChunkColumns; chunk += 2) {
 #pragma unroll
-      for (int key = 0; key < kSettings.bn; key += 16) {
+      for (int key = 0; key < T::kSettings.bn; key += 16) {
         u32 k[4];
-        ptx::load_matrices(k, keys + key * kLayout.k_tile.width +
-                                  kLayout.k_tile.offset(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+        ptx::load_matrices(k, keys + key * kLayout<T>.k_tile.width +
+                                  kLayout<T>.k_tile.offset(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
 #pragma unroll
           for (int i = 0; i < 4; i += 2) {
             float* const to = scores[f] + key / 2 + 2 * i;
-            if constexpr (kE4m3) {
-              ptx::mma<Half>(to, queries_[f][chunk], ptx::widen_e4m3<Half>(k[i], false),
-                             ptx::widen_e4m3<Half>(k[i], true));
-              ptx::mma<Half>(to, queries_[f][chunk + 1], ptx::widen_e4m3<Half>(k[i + 1], false),
-                             ptx::widen_e4m3<Half>(k[i + 1], true));
+            if constexpr (kE4m3<T>) {
+              ptx::mma<Half>(to, queries_[f][chunk], widen(k[i], false), widen(k[i], true));
+              ptx::mma<Half>(to, queries_[f][chunk + 1], widen(k[i + 1], false), widen(k[i + 1], true));
             } else {
-              ptx::mma<Operand>(to, queries_[f][chunk / 2], k[i], k[i + 1]);
+              ptx::mma<Operand<T>>(to, queries_[f][chunk / 2], k[i], k[i + 1]);
             }
           }
         }
@@ -176,26 +181,24 @@ class Rows {
   HF_INLINE void multiply_values(const u32 (&weights)[kFragments][kScores / 2], u32 values) {
     const u32 lane = ptx::lane();
 #pragma unroll
-    for (int key = 0; key < kSettings.bn; key += 16) {
+    for (int key = 0; key < T::kSettings.bn; key += 16) {
 #pragma unroll
-      for (int chunk = 0; chunk < kLayout.value_depth * sizeof(KvElement) / 16; chunk += 2) {
+      for (int chunk = 0; chunk < kLayout<T>.value_depth / kChunkColumns; chunk += 2) {
         u32 v[4];
-        ptx::load_matrices_transposed(
-            v, values + key * kLayout.v_tile.width + kLayout.v_tile.offset(lane % 16, chunk + lane / 16));
+        ptx::load_matrices_transposed(v, values + key * kLayout<T>.v_tile.width +
+                                             kLayout<T>.v_tile.offset(lane % 16, chunk + lane / 16));
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) {
           const u32* const a = weights[f] + key / 4;
 #pragma unroll
           for (int i = 0; i < 4; i += 2) {
-            if constexpr (kE4m3) {
+            if constexpr (kE4m3<T>) {
               const u32 first = __byte_perm(v[i], 0, 0x3120);
               const u32 second = __byte_perm(v[i + 1], 0, 0x3120);
-              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i, a, ptx::widen_e4m3<Half>(first, false),
-                             ptx::widen_e4m3<Half>(second, false));
-              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i + 4, a, ptx::widen_e4m3<Half>(first, true),
-                             ptx::widen_e4m3<Half>(second, true));
+              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i, a, widen(first, false), widen(second, false));
+              ptx::mma<Half>(values_[f] + 8 * chunk + 4 * i + 4, a, widen(first, true), widen(second, true));
             } else {
-              ptx::mma<Operand>(values_[f] + 4 * chunk + 2 * i, a, v[i], v[i + 1]);
+              ptx::mma<Operand<T>>(values_[f] + 4 * chunk + 2 * i, a, v[i], v[i + 1]);
             }
           }
         }
@@ -203,40 +206,9 @@ class Rows {
     }
   }
 
-  /// Replaces scores by weights. Unlike Softmax it keeps each row's true maximum, which is what partials are
-  /// merged by; with memory as the limit, the shuffles are free.
-  HF_INLINE void weigh(float (&scores)[kScores], int f, float scale) {
-    float factors[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      RowState& state = states_[f][r];
-      float top = state.top;
-#pragma unroll
-      for (int slot = 0; slot < kScores / 2; ++slot) {
-        float& score = scores[register_of(r, slot)];
-        score = least(score, kLargestFloat);
-        top = fmaxf(top, score);
-      }
-      top = ptx::quad_max(top);
-      factors[r] = top == state.top ? 1.0F : weight_of(state.top, top, scale);
-      state = {top, state.sum * factors[r]};
-#pragma unroll
-      for (int slot = 0; slot < kScores / 2; ++slot) {
-        float& score = scores[register_of(r, slot)];
-        score = weight_of(score, top, scale);
-        state.sum += score;
-      }
-    }
-    if (ptx::any(factors[0] != 1 || factors[1] != 1)) {
-#pragma unroll
-      for (int i = 0; i < kLayout.value_depth / 2; ++i) values_[f][i] *= factors[i / 2 % 2];
-    }
-  }
-
   u32 queries_[kFragments][kDepthSteps][4];
-  float values_[kFragments][kLayout.value_depth / 2];
-  /// The sums are this lane's share of its quad's.
-  RowState states_[kFragments][2];
+  float values_[kFragments][kLayout<T>.value_depth / 2];
+  Softmax softmax_[kFragments];
   /// From an e4m3 product to a true one.
   float unscale_[kFragments][2];
 };

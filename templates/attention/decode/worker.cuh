@@ -1,29 +1,23 @@
-// Who a warp is, and where its memory lies. It needs kSettings and the constants that
-// write_variant declares.
+// A worker is the warps that share a segment's keys. This says a warp's worker, and where its memory lies.
 #pragma once
 
+#include "templates/attention/common/traits.cuh"
 #include "templates/attention/decode/layout.cuh"
+#include "templates/ptx/shared.cuh"
 #include "templates/ptx/warp.cuh"
 
 namespace hotforge::attention::decode {
 
-constexpr Layout kLayout = layout_of(kSettings, kDepth, kValueDepth, sizeof(KvElement), kPage);
-constexpr int kKvHeads = kHeads / kGroup;
-constexpr int kLocalWarps = kSettings.local_warps();
-constexpr int kWorkerWarps = kSettings.worker_warps();
-constexpr int kStepKeys = kSettings.step_keys();
-constexpr bool kE4m3 = sizeof(KvElement) == 1;
-/// An Item here covers a whole sequence, and counts its keys in the tiles of single warps.
-constexpr Tiling kTiling{kMaxLength, kGroup* kSettings.heads, kSettings.bn};
+template <class T>
+constexpr Layout kLayout = layout_of(T::kSettings, T::kDepth, T::kValueDepth, kE4m3<T> ? 1 : 2, T::kPage);
 
-extern __shared__ __align__(128) char decode_shared[];
-
-HF_INLINE char* memory_of(int warp) { return decode_shared + warp * kLayout.warp_bytes; }
-HF_INLINE Notes& notes_of(int warp) {
-  return *reinterpret_cast<Notes*>(memory_of(warp) + kLayout.notes_offset);
-}
-
+template <class T>
 struct Worker {
+  static constexpr int kLocalWarps = T::kSettings.local_warps();
+  static constexpr int kStepKeys = T::kSettings.step_keys();
+  /// A WorkTile here covers a whole sequence, and counts its keys in the tiles of single warps.
+  static constexpr Tiling kTiling{kMaxLength, T::kSettings.heads* kGroup<T>, T::kSettings.bn};
+
   /// This warp, within the block and within the worker.
   int warp;
   int rank;
@@ -32,40 +26,41 @@ struct Worker {
   int column;
 
   HF_INLINE explicit Worker(const Params& p) : warp(ptx::uniform(threadIdx.x / 32)) {
-    const u32 in_grid = blockIdx.x * kSettings.warps + warp;
-    const u32 index = in_grid / kWorkerWarps;
-    rank = in_grid % kWorkerWarps;
-    const u32 columns = kKvHeads * p.spread;
-    team = index / columns;
-    column = index % columns;
+    constexpr int kWarps = T::kSettings.worker_warps();
+    const u32 in_grid = blockIdx.x * T::kSettings.warps + warp;
+    const u32 columns = T::kKvHeads * p.row_tiles;
+    rank = in_grid % kWarps;
+    team = in_grid / kWarps / columns;
+    column = in_grid / kWarps % columns;
   }
 
-  [[nodiscard]] HF_INLINE int kv_head() const { return static_cast<u32>(column) % kKvHeads; }
-  [[nodiscard]] HF_INLINE int first_row(u32 round, int spread) const {
-    return (round * spread + static_cast<u32>(column) / kKvHeads) * kSettings.bm;
+  HF_INLINE static char* memory_of(int warp) { return ptx::shared_at(warp * kLayout<T>.warp_bytes); }
+  HF_INLINE static WarpStorage& storage_of(int warp) {
+    return *reinterpret_cast<WarpStorage*>(memory_of(warp) + kLayout<T>.storage_offset);
+  }
+  HF_INLINE char* memory() const { return memory_of(warp); }
+  HF_INLINE WarpStorage& storage() const { return storage_of(warp); }
+
+  HF_INLINE int kv_head() const { return static_cast<u32>(column) % T::kKvHeads; }
+  HF_INLINE int first_row(u32 round, int row_tiles) const {
+    return (round * row_tiles + static_cast<u32>(column) / T::kKvHeads) * T::kSettings.bm;
+  }
+  /// The first key of this warp's tile in a step.
+  HF_INLINE int first_key(const WorkTile& work, int step) const {
+    return work.origin + step * kStepKeys + rank * T::kSettings.bn;
   }
 
   /// The worker's place among those that copy together.
-  [[nodiscard]] HF_INLINE u32 seat() const { return static_cast<u32>(warp) / kLocalWarps % kSettings.heads; }
+  HF_INLINE u32 head_in_block() const { return static_cast<u32>(warp) / kLocalWarps % T::kSettings.heads; }
 
   /// These speak of the worker's warps in this block.
-  [[nodiscard]] HF_INLINE int first_warp() const { return warp - static_cast<u32>(warp) % kLocalWarps; }
-  [[nodiscard]] HF_INLINE static int thread() { return threadIdx.x % (32 * kLocalWarps); }
+  HF_INLINE int first_warp() const { return warp - static_cast<u32>(warp) % kLocalWarps; }
+  HF_INLINE static int thread() { return threadIdx.x % (32 * kLocalWarps); }
   /// The block's other workers need not come here.
   HF_INLINE void sync_alone() const {
-    if constexpr (kLocalWarps > 1) {
-      ptx::barrier_sync(8 + seat(), 32 * kLocalWarps);
-    } else {
-      __syncwarp();
-    }
+    kLocalWarps > 1 ? ptx::barrier_sync(8 + head_in_block(), 32 * kLocalWarps) : __syncwarp();
   }
-  HF_INLINE static void sync() {
-    if constexpr (kSettings.warp_split_k) {
-      __syncthreads();
-    } else {
-      __syncwarp();
-    }
-  }
+  HF_INLINE static void sync() { T::kSettings.warp_split_k ? __syncthreads() : __syncwarp(); }
 };
 
 }  // namespace hotforge::attention::decode

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "hotforge/attention.h"
-#include "templates/attention/problem.h"
 #include "tests/attention/harness/masks.h"
+#include "tests/support/problems.h"
 
 namespace hotforge::testing {
 

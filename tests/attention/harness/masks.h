@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "hotforge/mask.h"
-#include "templates/attention/mask.cuh"
+#include "templates/attention/common/mask.cuh"
 #include "tests/support/arena.h"
 
 namespace hotforge::testing {

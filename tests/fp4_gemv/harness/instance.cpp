@@ -7,7 +7,7 @@
 #include <cstring>
 #include <random>
 
-#include "templates/rig/rig.h"
+#include "framework/test_data.h"
 
 namespace hotforge::testing {
 

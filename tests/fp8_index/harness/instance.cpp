@@ -9,9 +9,9 @@
 #include <random>
 
 #include "base/tensor.h"
-#include "templates/fp8_index/call.h"
-#include "templates/fp8_index/fill.cuh"
-#include "templates/fp8_index/scalar.cuh"
+#include "ops/fp8_index/operation.h"
+#include "templates/fp8_index/common/fill.cuh"
+#include "templates/fp8_index/scalar/scalar.cuh"
 #include "tests/fp8_index/harness/shares.h"
 
 namespace hotforge::testing {
@@ -52,8 +52,8 @@ void run_scalar(const indexer::IndexParams& p, int blocks) {
   };
   for (indexer::Share share : shares_of(p, tiling, blocks, scalar::kThreads)) {
     while (share.next(p, tiling)) {
-      for (int step = 0; step < share.item.steps; ++step)
-        scalar::Step<Element>(p, share.item, step, tiles).run(each);
+      for (int step = 0; step < share.work.steps; ++step)
+        scalar::Step<Element>(p, share.work, step, tiles).run(each);
     }
   }
   for (int thread = 0; p.fill && thread < 32 * blocks; ++thread)
@@ -196,8 +196,8 @@ void IndexInstance::poison() { std::memset(out_memory_.data, 0xFF, 4 * elements(
 
 void IndexInstance::run_scalar_on_host(int blocks) {
   poison();
-  const indexer::Call call = indexer::check_call(args_);
-  if (call.empty()) return;
+  const indexer::Call call = indexer::kOperation.check(args_);
+  if (call.empty) return;
   (case_.dtype == DType::e4m3  ? run_scalar<E4M3>
    : case_.dtype == DType::f16 ? run_scalar<Half>
                                : run_scalar<BFloat16>)(call.params, blocks);

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "templates/fp8_index/schedule.cuh"
+#include "templates/fp8_index/common/schedule.cuh"
 
 namespace hotforge::testing {
 

@@ -2,21 +2,23 @@
 
 #include "base/error.h"
 #include "driver/buffer.h"
+#include "framework/selector.h"
 #include "runtime/call.h"
-#include "templates/family.h"
 
 namespace hotforge::testing {
 namespace {
 
-class ToyLauncher final : public LauncherFor<ToyArgs> {
+const Operation& toy_operation();
+
+class ToyLauncher final : public Launcher {
  public:
   ToyLauncher(driver::Kernel kernel, std::size_t bytes) : kernel_(kernel), bytes_(bytes) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return kCounterBytes + bytes_; }
 
-  void launch(const ToyArgs& args, Stream stream, std::byte* workspace) const override {
-    const ToyParams params{workspace, args.size};
-    if (args.size > 0) kernel_.launch({}, stream, &params);
+  void launch(const void* args, Stream stream, std::byte* workspace) const override {
+    const ToyParams params{workspace, static_cast<const ToyArgs*>(args)->size};
+    if (params.size > 0) kernel_.launch({}, stream, &params);
   }
 
  private:
@@ -24,14 +26,15 @@ class ToyLauncher final : public LauncherFor<ToyArgs> {
   std::size_t bytes_;
 };
 
-class ToyExercise final : public Exercise {
+class ToyInputs final : public TestInputs {
  public:
-  explicit ToyExercise(const ExerciseSetup& setup) : stream_(setup.stream), inputs_(setup.rotate_bytes) {}
+  explicit ToyInputs(const TestSetup& setup) : stream_(setup.stream), inputs_(setup.rotate_bytes) {}
 
   [[nodiscard]] int copies() const override { return 2; }
 
   void launch(const Launcher& launcher, int /*copy*/, std::byte* workspace) const override {
-    static_cast<const ToyLauncher&>(launcher).launch({}, stream_, workspace);
+    const ToyArgs args;
+    launcher.launch(&args, stream_, workspace);
   }
 
   [[nodiscard]] Verdict check(const Launcher& launcher, std::byte* workspace) const override {
@@ -48,33 +51,41 @@ class ToyExercise final : public Exercise {
   driver::Buffer guard_{1};
 };
 
+struct Tiles {
+  using Call = ToyArgs;
+
+  int first;
+};
+
 class ToyProblem final : public Problem {
  public:
   explicit ToyProblem(const ToyArgs& args) : variant_(args.variant), size_(Bucket::round(args.size)) {}
 
-  [[nodiscard]] std::string_view op() const override { return "toy"; }
+  [[nodiscard]] const Operation& operation() const override { return toy_operation(); }
   [[nodiscard]] std::string variant() const override { return fmt::format("variant={}", variant_); }
   [[nodiscard]] Bucket bucket() const override { return Bucket().add("size", size_); }
   [[nodiscard]] Work work() const override { return {.bytes = static_cast<double>(size_)}; }
   void write_case(nlohmann::ordered_json& /*object*/) const override {}
 
-  [[nodiscard]] Selection select(const Gpu& /*gpu*/, const Config& pins) const override {
-    std::vector<Config> configs;
-    for (int tile = size_ < kLargeToy ? 1 : 3; tile <= 4; ++tile) {
-      configs.push_back(Config("wide=0").set("tile", tile));
-    }
-    Selector selector(pins);
-    if (selector.wants("toy", false)) {
-      selector.offer("toy", configs,
-                     [](const Config& config) { return unless_in_range(config, "tile", 1, 9); });
-    }
+  [[nodiscard]] Selection select(const Gpu& gpu, const Config& pins) const override {
+    static const Setting kSettings[] = {{"tile", &Tiles::first, {1, 9}, "1"}};
+    const Family<Tiles> family{.name = "toy",
+                               .settings = kSettings,
+                               .candidates = [](const Tiles& tiles, const Gpu&, const Config&) {
+                                 std::vector<Config> configs;
+                                 for (int tile = tiles.first; tile <= 4; ++tile)
+                                   configs.push_back(Config("wide=0").set("tile", tile));
+                                 return configs;
+                               }};
+    Selector selector(gpu, pins);
+    selector.offer(family, {size_ < kLargeToy ? 1 : 3});
     return selector.finish(variant());
   }
 
   [[nodiscard]] jit::Source source(const Gpu& /*gpu*/, const Config& config) const override {
     const int tile = config.number("tile");
     return {fmt::format("toy_{}", tile),
-            fmt::format("#include \"templates/portable.cuh\"\n"
+            fmt::format("#include \"templates/common/portable.cuh\"\n"
                         "struct Params {{ int* workspace; int size; }};\n"
                         "static_assert({0} != 9);\n"
                         "extern \"C\" __global__ void toy_{0}(Params p) {{ p.workspace[{1}] = {2}; }}\n",
@@ -86,8 +97,8 @@ class ToyProblem final : public Problem {
     return std::make_unique<ToyLauncher>(module.kernel(source(gpu, config).name.c_str()), size_);
   }
 
-  [[nodiscard]] std::unique_ptr<Exercise> exercise(const ExerciseSetup& setup) const override {
-    return std::make_unique<ToyExercise>(setup);
+  [[nodiscard]] std::unique_ptr<TestInputs> test_inputs(const TestSetup& setup) const override {
+    return std::make_unique<ToyInputs>(setup);
   }
 
  private:
@@ -95,41 +106,38 @@ class ToyProblem final : public Problem {
   std::int64_t size_;
 };
 
+// It is not registered, and is not declared, as declared operations' test inputs need real kernels.
+class ToyOperation final : public Operation {
+ public:
+  ToyOperation() : Operation("toy", {.arguments = {{"a", &ToyArgs::a}, {"b", &ToyArgs::b}}}, {}) {}
+
+  [[nodiscard]] Signature signature(const void* args) const override {
+    const auto& toy = *static_cast<const ToyArgs*>(args);
+    return {toy.variant, Bucket::round(toy.size)};
+  }
+  [[nodiscard]] std::shared_ptr<const Problem> problem(const void* args) const override {
+    return toy_problem(*static_cast<const ToyArgs*>(args));
+  }
+  [[nodiscard]] std::shared_ptr<const Problem> read_case(CaseReader& /*reader*/) const override {
+    return toy_problem({});
+  }
+};
+
+const Operation& toy_operation() {
+  static const auto* const operation = new ToyOperation;
+  return *operation;
+}
+
 }  // namespace
+
+void toy(const ToyArgs& args, Stream stream, const CallOptions& options) {
+  detail::call(toy_operation(), &args, stream, options);
+}
+
+PlanFor<ToyArgs> prepare(const ToyArgs& args, const CallOptions& options) {
+  return PlanFor<ToyArgs>(detail::prepare(toy_operation(), &args, options));
+}
+
+std::shared_ptr<const Problem> toy_problem(const ToyArgs& args) { return std::make_shared<ToyProblem>(args); }
+
 }  // namespace hotforge::testing
-
-namespace hotforge {
-
-using testing::ToyArgs;
-
-template <>
-Signature Operation<ToyArgs>::signature(const ToyArgs& args) {
-  return {args.variant, Bucket::round(args.size)};
-}
-
-template <>
-std::shared_ptr<const Problem> Operation<ToyArgs>::problem(const ToyArgs& args) {
-  return testing::toy_problem(args);
-}
-
-template <>
-void Operation<ToyArgs>::visit_tensors(const ToyArgs& args, void* state, TensorVisitor visit) {
-  if (args.a) visit(state, "a", args.a);
-  if (args.b) visit(state, "b", args.b);
-}
-
-template class PlanFor<ToyArgs>;
-
-void testing::toy(const ToyArgs& args, Stream stream, const CallOptions& options) {
-  detail::call(args, stream, options);
-}
-
-PlanFor<ToyArgs> testing::prepare(const ToyArgs& args, const CallOptions& options) {
-  return detail::prepare(args, options);
-}
-
-std::shared_ptr<const Problem> testing::toy_problem(const ToyArgs& args) {
-  return std::make_shared<ToyProblem>(args);
-}
-
-}  // namespace hotforge

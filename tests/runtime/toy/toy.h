@@ -5,8 +5,8 @@
 // size, but 9 does not compile. `wide` is 0 unless pinned.
 #pragma once
 
+#include "framework/problem.h"
 #include "hotforge/runtime.h"
-#include "templates/problem.h"
 
 namespace hotforge::testing {
 

@@ -1,0 +1,145 @@
+// The FA3 family's launch.
+#include <algorithm>
+#include <optional>
+
+#include "driver/tensor_map.h"
+#include "framework/views.h"
+#include "ops/attention/fa3.h"
+#include "ops/attention/q_tma.h"
+
+namespace hotforge::attention::fa3 {
+namespace {
+
+// One warp merges a row's parts in turn.
+constexpr u32 kMaxParts = 32;
+
+// The map that Clip describes, with boxes of `rows` rows. The output's boxes also span `heads` heads.
+// Returns the view that the kernel must take its offsets from.
+Strided encode_clipped(const Tensor& tensor, int rows, std::optional<int> heads, int swizzle,
+                       TensorMap& map) {
+  Strided view = strided(tensor);
+  const std::int64_t* const shape = tensor.shape.data() + tensor.rank - 3;
+  // A dimension of size 1 may come with any stride, and TMA would refuse some.
+  if (shape[0] == 1) view.row = 16;
+  if (shape[1] == 1) view.head = 16;
+  driver::TensorMapSpec spec{.rank = 1,
+                             .dims = {static_cast<u64>(shape[2])},
+                             .box = {static_cast<u32>(swizzle / 2)},
+                             .swizzle = swizzle};
+  spec.base = view.data;
+  const auto add = [&](int size, std::int64_t stride, int box) {
+    spec.dims[spec.rank] = size;
+    spec.byte_strides[spec.rank - 1] = stride;
+    spec.box[spec.rank++] = box;
+  };
+  if (heads) add(*heads, view.head, *heads);
+  add(rows, view.row, rows);
+  add(1 << kClipBits, 16, 1);
+  add(1 << kClipBits, std::int64_t{16} << kClipBits, 1);
+  driver::encode(spec, &map);
+  return view;
+}
+
+class Fa3Launch {
+ public:
+  Fa3Launch(const Settings& settings, const Layout& layout, const Gpu& gpu, const driver::Module& module)
+      : settings_(settings),
+        layout_(layout),
+        kernel_(module.kernel(kFa3.kernel.entry, layout.total)),
+        resident_(gpu.sms * std::max(kernel_.blocks_per_sm(layout.threads()), 1)) {}
+
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    if (settings_.split)
+      return kCounterBytes + sizeof(float) * slots() * 4 * layout_.consumers * layout_.part_floats;
+    return settings_.scheduler == Scheduler::queued ? kCounterBytes : 0;
+  }
+
+  void operator()(const Call& call, Stream stream, std::byte* workspace) const {
+    Params params{};
+    fill_params(call, params.attention);
+    Schedule& schedule = params.schedule =
+        schedule_for(call.variant, layout_.tiling, params.attention, call.sizes);
+    if (is_mixed(call.sizes))
+      schedule.short_tiles = params.attention.batch * (call.variant.heads / settings_.pack);
+    schedule.counters = reinterpret_cast<u32*>(workspace);
+    if (settings_.split) {
+      schedule.parts = parts_of(call, schedule.work_tiles);
+      params.partials = reinterpret_cast<float*>(workspace + kCounterBytes);
+    }
+    encode_maps(call.args, params);
+    const u32 tiles = schedule.work_tiles * schedule.parts;
+    const u32 blocks = settings_.scheduler == Scheduler::transient ? tiles : std::min(tiles, resident_);
+    kernel_.launch(
+        {.blocks = {blocks, 1, 1}, .threads = static_cast<u32>(layout_.threads()), .programmatic = true},
+        stream, &params);
+  }
+
+ private:
+  // The parts that the workspace has room for.
+  [[nodiscard]] u32 slots() const { return 2 * resident_; }
+
+  // Whether most sequences are far shorter than the longest.
+  [[nodiscard]] static bool is_mixed(const Sizes& sizes) {
+    return 2 * sizes.total_queries < sizes.batch * sizes.queries;
+  }
+
+  [[nodiscard]] u32 parts_of(const Call& call, u32 work_tiles) const {
+    const Sizes& sizes = call.sizes;
+    const u32 room = std::clamp(slots() / work_tiles, 1U, kMaxParts);
+    if (sizes.partitions != 0) return std::min<u32>(sizes.partitions, room);
+    // Ragged schedules hold indices with no work, so the busy ones are counted from the sizes.
+    const std::int64_t busy =
+        std::max(ceil_div<std::int64_t>(sizes.total_queries, layout_.tiling.tokens), sizes.batch) *
+        (call.variant.heads / settings_.pack);
+    const std::int64_t tiles = ceil_div<std::int64_t>(sizes.keys, settings_.bn);
+    // In the time of a key tile: a part costs a few more to write, and the merge one for each part.
+    const auto cost = [&](std::int64_t parts) {
+      return ceil_div<std::int64_t>(busy * parts, resident_) *
+                 (ceil_div(tiles, parts) + (parts > 1 ? 3 : 1)) +
+             parts;
+    };
+    u32 best = 1;
+    for (u32 parts = 2; parts <= room; ++parts) best = cost(parts) < cost(best) ? parts : best;
+    return best;
+  }
+
+  void encode_maps(const AttentionArgs& args, Params& params) const {
+    Tensor q = args.q;
+    if (q.rank == 3) {
+      // The kernel always gives a sequence coordinate.
+      q = Tensor(q.data, q.dtype, {1, q.shape[0], q.shape[1], q.shape[2]},
+                 {0, q.strides[0], q.strides[1], 1});
+    }
+    const QTmaOptions options{.bm = 64,
+                              .group = settings_.pack,
+                              .swizzle = settings_.swizzle,
+                              .fuse_gqa = true,
+                              .num_qk_stages = settings_.num_qk_stages};
+    encode_q(q, q_layout(q, options), &params.q);
+    if (layout_.box != 0) {
+      // With no keys every copy is clipped away, but still needs a valid map.
+      const bool no_keys = elements(args.k) == 0;
+      params.attention.k = encode_clipped(no_keys ? q : args.k, layout_.box, {}, settings_.swizzle, params.k);
+      params.attention.v = encode_clipped(no_keys ? q : args.v, layout_.box, {}, settings_.swizzle, params.v);
+    }
+    if (settings_.store == Store::tma)
+      params.attention.out =
+          encode_clipped(args.out, layout_.tokens, settings_.pack, settings_.swizzle, params.out);
+  }
+
+  Settings settings_;
+  Layout layout_;
+  driver::Kernel kernel_;
+  u32 resident_;
+};
+
+}  // namespace
+
+Launch<Call> load(const AttentionProblem& problem, const Gpu& gpu, const Config& config,
+                  const driver::Module& module) {
+  const Settings settings = settings_of(config);
+  const Fa3Launch launch(settings, layout_of(problem, settings), gpu, module);
+  return {launch, launch.workspace_bytes()};
+}
+
+}  // namespace hotforge::attention::fa3

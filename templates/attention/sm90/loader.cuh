@@ -1,0 +1,138 @@
+// K/V loaders: how one warp brings a work tile's K, or its V, into shared memory. Rows outside the work
+// tile's keys arrive as zeros and are never read from memory: a weight of 0 would not cancel a NaN in V.
+//
+//   Loader(p, work, view)  `view` is K or V
+//   look_up(first_key)     starts finding a key tile's rows, a tile ahead of their copy, and does not wait
+//   copy<kColumns>(map, found, first_key, to, acquire)
+//                          acquire() waits for the stage at `to` to be empty, and returns its full barrier
+//   kTma                   whether copy() arrives there once for TMA, or once a lane for cp.async
+#pragma once
+
+#include "templates/attention/sm90/pipeline.cuh"
+
+namespace hotforge::attention::fa3 {
+
+/// Where a work tile's keys or values lie. A key tile is in pieces of `kRows` keys, each within one page.
+template <class T, int kRows>
+class KvPieces {
+ public:
+  static constexpr int kPieces = T::kSettings.bn / kRows;
+
+  /// Of single rows, a quad copies this one in every 8. Neighbouring quads take rows four apart, which the
+  /// swizzle puts in different banks.
+  HF_INLINE static int row_of_quad() { return ptx::lane() / 8 + ptx::lane() / 4 % 2 * 4; }
+  /// The piece whose page this lane looks up, in every run of 32.
+  HF_INLINE static int piece_of_lane() {
+    return kRows == 1 ? ptx::lane() % 4 * 8 + row_of_quad() : kPieces > 1 ? ptx::lane() : 0;
+  }
+
+  struct Pages {
+    u32 of_run[ceil_div(kPieces, 32)];
+  };
+
+  HF_INLINE KvPieces(const AttentionParams& p, const WorkTile& work, const Strided& view)
+      : p_(p),
+        view_(view),
+        keys_{ptx::uniform(work.keys.begin), ptx::uniform(work.keys.end)},
+        table_(p.page_table + ptx::uniform(work.kv_slot) * p.page_table_stride),
+        start_(view.at(T::kPage == 0 ? work.kv_slot : 0, work.kv_row, work.head / kGroup<T>)) {}
+
+  HF_INLINE Pages look_up(int first_key) const {
+    Pages pages{};
+    if constexpr (T::kPage != 0) {
+#pragma unroll
+      for (int piece = 0; piece < kPieces; piece += 32) {
+        const int key = first_key + (piece + piece_of_lane()) * kRows;
+        if ((key < keys_.end) & (key + kRows > keys_.begin))
+          pages.of_run[piece / 32] = table_[static_cast<u32>(key) / T::kPage];
+      }
+    }
+    return pages;
+  }
+
+  HF_INLINE const char* address(u32 page, int key) const {
+    if constexpr (T::kPage != 0) return place_in_page<T::kPage>(p_, page, key).address(start_, view_);
+    return start_ + key * view_.row;
+  }
+
+  /// The work tile's keys, counted from `key`.
+  HF_INLINE Range keys_from(int key) const { return {keys_.begin - key, keys_.end - key}; }
+
+ protected:
+  const AttentionParams& p_;
+  const Strided& view_;
+  Range keys_;
+  const u32* table_;
+  const char* start_;
+};
+
+/// Copies boxes of keys: one for the tile, or one for each page or part of a page.
+template <class T>
+struct TmaLoader : KvPieces<T, T::kBox> {
+  using Boxes = KvPieces<T, T::kBox>;
+  using Boxes::Boxes;
+  static constexpr bool kTma = true;
+
+  template <int kColumns>
+  HF_INLINE void copy(const TensorMap& map, auto pages, int first_key, u32 to, auto acquire) const {
+    constexpr SwizzledTile kTile = kLayout<T>.kv_tile;
+    const int key = first_key + Boxes::piece_of_lane() * T::kBox;
+    const i64 offset = Boxes::address(pages.of_run[0], key) - Boxes::view_.data;
+    const Clip mine = clip(T::kBox, offset, Boxes::view_.row, Boxes::keys_from(key));
+    ptx::Barrier& full = acquire();
+    if (ptx::elect()) full.arrive_expecting(kTile.bytes(2 * kColumns));
+#pragma unroll 2
+    for (int box = 0; box < Boxes::kPieces; ++box) {
+      const int window = __shfl_sync(ptx::kAllLanes, mine.window, box);
+      const int low = __shfl_sync(ptx::kAllLanes, mine.low, box);
+      const int high = __shfl_sync(ptx::kAllLanes, mine.high, box);
+      if (ptx::elect()) {
+#pragma unroll
+        for (int panel = 0; panel < kTile.panels(2 * kColumns); ++panel) {
+          ptx::tma_load(to + panel * kTile.panel_bytes() + box * T::kBox * kTile.width, map, full,
+                        panel * kTile.width / 2, window, low, high);
+        }
+      }
+    }
+  }
+};
+
+/// Copies single rows by cp.async, for pages too small or odd for boxes. A row that is not the work tile's is
+/// not read, so its address may be anything.
+template <class T>
+struct GatherLoader : KvPieces<T, 1> {
+  using Rows = KvPieces<T, 1>;
+  using Rows::Rows;
+  static constexpr bool kTma = false;
+
+  template <int kColumns>
+  HF_INLINE void copy(const TensorMap& /*map*/, auto pages, int first_key, u32 to, auto acquire) const {
+    constexpr SwizzledTile kTile = kLayout<T>.kv_tile;
+    // Products read 16 columns at a time.
+    constexpr int kChunks = round_up(kColumns, 16) / 8;
+    ptx::Barrier& full = acquire();
+    const int place = ptx::lane() % 4;
+    const int first_row = Rows::row_of_quad();
+    const Range present = Rows::keys_from(first_key + first_row);
+#pragma unroll
+    for (int row = 0; row < kTile.rows; row += 8) {
+      const u32 page = __shfl_sync(ptx::kAllLanes, pages.of_run[row / 32], row / 8 % 4, 4);
+      const char* from = Rows::address(page, first_key + first_row + row) + 16 * place;
+      // Otherwise each copy gets an address of its own, in place of a constant offset.
+      asm volatile("" : "+l"(from));
+      const bool wanted = (present.begin <= row) & (row < present.end);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; chunk += 4) {
+        // The swizzle repeats every 8 rows and 128 bytes.
+        const u32 offset = kTile.offset(first_row, chunk % 8 + place) + kTile.offset(row, chunk / 8 * 8);
+        if (chunk + 4 <= kChunks || chunk + place < kChunks) {
+          const bool inside = 8 * (chunk + 4) <= kColumns || 8 * (chunk + place) < kColumns;
+          ptx::copy_async(to + offset, from + 16 * chunk, wanted && inside);
+        }
+      }
+    }
+    full.arrive_after_copies();
+  }
+};
+
+}  // namespace hotforge::attention::fa3

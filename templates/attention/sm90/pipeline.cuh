@@ -1,0 +1,100 @@
+// The shared memory and barriers through which the FA3 kernel's warps hand work to each other.
+#pragma once
+
+#include "templates/attention/common/tile_walk.cuh"
+#include "templates/attention/common/traits.cuh"
+#include "templates/attention/sm90/layout.cuh"
+#include "templates/ptx/tma.cuh"
+
+namespace hotforge::attention::fa3 {
+
+/// This family's traits also have kBox, the keys in one TMA copy.
+template <class T>
+constexpr Layout kLayout = layout_of(T::kSettings, T::kDepth, T::kValueDepth, T::kPage != 0, T::kBox);
+
+/// The barriers of the K ring or the V ring.
+struct Stages {
+  ptx::Barrier full[kMaxStages];
+  ptx::Barrier empty[kMaxStages];
+};
+
+/// The barriers of one consumer's part of a Q buffer.
+struct QPart {
+  ptx::Barrier full[kMaxQkStages];
+  /// The consumer is done with Q and, unless it stores directly, has put its output there.
+  ptx::Barrier done;
+};
+
+struct Control {
+  WorkTile work_tiles[kWorkSlots];
+  ptx::Barrier work_full[kWorkSlots];
+  Stages k;
+  Stages v;
+  QPart q[kMaxQBuffers][kMaxConsumers];
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+template <class T>
+struct Pipeline {
+  using KvRing = ptx::Ring<T::kSettings.stages>;
+  using QRing = ptx::Ring<T::kSettings.q_buffers>;
+  using Walk = TileWalk<typename T::Mask, kLayout<T>.tiling>;
+  static constexpr int kConsumers = kLayout<T>.consumers;
+
+  HF_INLINE static Control& control() { return *ptx::shared_at<Control>(kLayout<T>.control); }
+
+  HF_INLINE static u32 q_address(u32 buffer, int consumer) {
+    return ptx::address_at((buffer * kConsumers + consumer) * kLayout<T>.q_bytes);
+  }
+  HF_INLINE static u32 k_address(u32 i) { return ptx::address_at(kLayout<T>.k) + i * kLayout<T>.k_bytes; }
+  HF_INLINE static u32 v_address(u32 i) { return ptx::address_at(kLayout<T>.v) + i * kLayout<T>.v_bytes; }
+
+  /// The block's work tile number `count`, which must have been waited for.
+  HF_INLINE static WorkTile& work_at(u32 count) { return control().work_tiles[count % kWorkSlots]; }
+
+  HF_INLINE static void publish(u32 count, const WorkTile& work) {
+    if (ptx::lane() == 0) {
+      work_at(count) = work;
+      control().work_full[count % kWorkSlots].arrive();
+    }
+    __syncwarp();
+  }
+
+  /// False if the work has ended instead.
+  HF_INLINE static bool await_work(u32 count) {
+    control().work_full[count % kWorkSlots].wait(count / kWorkSlots & 1);
+    return ptx::uniform(work_at(count).key_tiles) != 0;
+  }
+
+  /// Every thread of the block calls this, and then __syncthreads().
+  HF_INLINE static void set_up(int loader_arrivals) {
+    Control& c = control();
+    const int thread = static_cast<int>(threadIdx.x);
+    if (thread < kWorkSlots) c.work_full[thread].init(1);
+    if (thread < T::kSettings.stages) {
+      c.k.full[thread].init(loader_arrivals);
+      c.v.full[thread].init(loader_arrivals);
+      c.k.empty[thread].init(4 * kConsumers);
+      c.v.empty[thread].init(4 * kConsumers);
+    }
+    if (thread < T::kSettings.q_buffers * kConsumers) {
+      QPart& part = c.q[thread / kConsumers][thread % kConsumers];
+      for (int stage = 0; stage < T::kSettings.num_qk_stages; ++stage) part.full[stage].init(1);
+      part.done.init(4);
+    }
+    ptx::fence_barrier_init();
+
+    // No copy fills the rows that whole tokens leave over. Garbage there would be harmless to the other rows,
+    // but would keep their warp on the softmax's slow path.
+    constexpr int kUsed = kLayout<T>.tokens * T::kSettings.pack * T::kSettings.swizzle;
+    constexpr int kPanelBytes = kLayout<T>.q_tile.panel_bytes();
+    if constexpr (kUsed < kPanelBytes) {
+      for (int offset = 16 * thread; offset < kLayout<T>.k; offset += 16 * kLayout<T>.threads()) {
+        if (offset % kPanelBytes >= kUsed) *ptx::shared_at<uint4>(offset) = {};
+      }
+      ptx::fence_async_proxy();
+    }
+  }
+};
+
+}  // namespace hotforge::attention::fa3

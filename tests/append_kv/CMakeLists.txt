@@ -1,0 +1,3 @@
+add_library(append_kv_harness STATIC harness/instance.cpp)
+target_link_libraries(append_kv_harness PUBLIC test_support)
+hotforge_tests(append_kv append_kv_harness fake_driver)

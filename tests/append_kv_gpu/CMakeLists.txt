@@ -1,0 +1,2 @@
+hotforge_tests(append_kv_gpu append_kv_harness)
+hotforge_bundle(append_kv_gpu_tests)

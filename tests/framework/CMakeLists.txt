@@ -1,0 +1,2 @@
+hotforge_tests(framework hotforge_framework)
+target_include_directories(framework_tests PRIVATE ${PROJECT_SOURCE_DIR})
