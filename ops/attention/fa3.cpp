@@ -14,7 +14,7 @@ const Setting kSettings[] = {
     {"bn",            &Settings::bn,                 {16, 256, 16},                "128"},
     {"stages",        &Settings::stages,             {1, kMaxStages},              "3"},
     {"swizzle",       &Settings::swizzle,            "32 64 128",                  "128"},
-    {"pack",          &Settings::pack,               {1, 64},                      "1"},
+    {"pack",          &Settings::pack,               {1, kMaxPack},                "1"},
     {"q_buffers",     &Settings::q_buffers,          {1, kMaxQBuffers},            "2"},
     {"num_qk_stages", &Settings::num_qk_stages,      {1, kMaxQkStages},            "1"},
     {"scheduler",     &Settings::scheduler,          "transient tiled queued",     "queued"},

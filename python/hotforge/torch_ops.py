@@ -18,6 +18,7 @@ from hotforge._runtime import Runtime, runtime_named
 _SCALARS = {"flag": "bool", "int": "SymInt", "float": "float", "pair": "SymInt[2]"}
 _SCALARS |= {"config": "str", "runtime": "str"}
 _CLASSES: dict[str, Any] = {"mask": Mask, "functor": Functor, "runtime": Runtime}
+_WHOLE = int, torch.SymInt
 _PARTS = "", "_numbers", "_inputs", "_outputs"
 
 _library = torch.library.Library("hotforge", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
@@ -143,6 +144,12 @@ def _results(function: str, given: dict[str, Any]) -> Any:
     return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
+def _is_pair(value: object) -> bool:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        return False
+    return isinstance(value[0], _WHOLE) and isinstance(value[1], _WHOLE)
+
+
 def _encode(name: str, kind: str, value: Any) -> dict[str, Any]:
     """The operator's arguments for one of the function's."""
     if kind == "mask" and isinstance(value, torch.Tensor):
@@ -161,15 +168,12 @@ def _encode(name: str, kind: str, value: Any) -> dict[str, Any]:
         return {name + part: list(each) for part, each in zip(_PARTS, parts, strict=True) if each}
     if kind == "config" and isinstance(value, dict):
         value = " ".join([f"{key}={setting}" for key, setting in value.items()])
-    if kind == "float" and not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
+    if kind == "float" and not isinstance(value, (*_WHOLE, float, torch.SymFloat)):
         value = float(value)
-    numbers = value if kind == "pair" and isinstance(value, tuple | list) else [value]
-    if kind in ("int", "pair") and [isinstance(each, (int, torch.SymInt)) for each in numbers] != [True] * (
-        1 + (kind == "pair")
-    ):
-        raise TypeError(
-            f"{name} is {value}; pass {'two whole numbers' if kind == 'pair' else 'a whole number'}"
-        )
+    if kind == "int" and not isinstance(value, _WHOLE):
+        raise TypeError(f"{name} is {value}; pass a whole number")
+    if kind == "pair" and not _is_pair(value):
+        raise TypeError(f"{name} is {value}; pass two whole numbers")
     return {name: value._name if kind == "runtime" else bool(value) if kind == "flag" else value}
 
 
