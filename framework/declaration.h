@@ -162,7 +162,7 @@ class Declared final : public Operation {
   }
 
   [[nodiscard]] std::shared_ptr<const Problem> problem(const void* args) const override {
-    return erased(problem_of(*static_cast<const Args*>(args)));
+    return std::make_shared<DeclaredProblem>(*this, problem_of(*static_cast<const Args*>(args)));
   }
 
   [[nodiscard]] std::shared_ptr<const Problem> read_case(CaseReader& reader) const override {
