@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from unittest.mock import Mock
 
 import plain
 import pytest
@@ -63,10 +64,12 @@ def ints(device, values):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def check_row(row, first, expected, cleaned):
-    assert row.dtype == torch.float32
+def check_row(row, first, expected, cleaned, dtype=torch.float32):
+    assert row.dtype == dtype
     error = row[first : first + len(expected)] - expected
-    assert (error.abs() <= 0.005 * math.sqrt(HEADS * DEPTH / 2)).all()
+    assert (
+        error.abs() <= 0.005 * math.sqrt(HEADS * DEPTH / 2) + torch.finfo(dtype).eps * expected.abs()
+    ).all()
     if cleaned:
         assert (torch.cat([row[:first], row[first + len(expected) :]]) == -math.inf).all()
 
@@ -76,15 +79,15 @@ def test_the_signatures_are_deep_gemms():
         parameters = inspect.signature(function).parameters.values()
         return " ".join(p.name if p.default is p.empty else f"{p.name}={p.default}" for p in parameters)
 
-    assert (
-        spelt(deep_gemm.fp8_mqa_logits)
-        == "q kv weights cu_seq_len_k_start cu_seq_len_k_end clean_logits=True max_seqlen_k=0"
+    assert spelt(deep_gemm.fp8_mqa_logits) == (
+        "q kv weights cu_seq_len_k_start cu_seq_len_k_end clean_logits=True max_seqlen_k=0 "
+        "logits_dtype=torch.float32 schedule_meta=None"
     )
-    assert (
-        spelt(deep_gemm.fp8_paged_mqa_logits)
-        == "q kv_cache weights context_lens block_table schedule_meta max_context_len clean_logits=False"
+    assert spelt(deep_gemm.fp8_paged_mqa_logits) == (
+        "q kv_cache weights context_lens block_table schedule_meta max_context_len clean_logits=False "
+        "logits_dtype=torch.float32 indices=None"
     )
-    assert spelt(deep_gemm.get_paged_mqa_logits_metadata) == "context_lens block_kv num_sms"
+    assert spelt(deep_gemm.get_paged_mqa_logits_metadata) == "context_lens block_kv num_sms indices=None"
 
 
 RANGES = [(0, 1), (0, 2), (0, 130), (130, 131), (130, 301), (7, 7), (299, 301), (64, 128), (3, 200)]
@@ -132,6 +135,95 @@ def test_paged_lengths_are_per_sequence_or_per_token(place, tokens, each_token):
         check_row(row, 0, full[:end], True)
 
 
+@pytest.mark.parametrize(
+    ("rest", "options", "clean", "columns", "dtype"),
+    [
+        pytest.param((), {"clean_logits": False}, False, 0, torch.float32, id="vllm 0.26"),
+        pytest.param((197,), {"logits_dtype": torch.float32}, False, 197, torch.float32, id="vllm 0.36"),
+        pytest.param((1, torch.bfloat16, None), {}, False, 1, torch.bfloat16, id="one column"),
+        pytest.param((True, 64), {"logits_dtype": torch.bfloat16}, True, 64, torch.bfloat16, id="sglang"),
+        pytest.param((), {}, True, 0, torch.float32, id="defaults"),
+    ],
+)
+def test_ranges_in_either_order_of_arguments(place, rest, options, clean, columns, dtype):
+    q, weights, keys, scales = inputs(place, len(RANGES), 301)
+    ranges, weights = ints(place, RANGES).T.contiguous(), weights.to(dtype)
+    logits = deep_gemm.fp8_fp4_mqa_logits((q, None), (keys, scales), weights, *ranges, *rest, **options)
+    assert logits.shape == (len(RANGES), columns or 301) and logits.stride(0) % 32 == 0
+    for row, full, (start, end) in zip(logits, scores(q, weights, keys, scales), RANGES, strict=True):
+        check_row(row, 0 if columns else start, full[start:end][: columns or None], clean, dtype)
+
+
+def test_sglangs_bf16_logits(place):
+    q, weights, keys, scales = inputs(place, len(RANGES), 301)
+    ranges, weights = ints(place, RANGES).T.contiguous(), weights.bfloat16()
+    schedule = deep_gemm.get_mqa_logits_metadata_legacy(*ranges, 301, HEADS)
+    logits = deep_gemm.fp8_fp4_mqa_logits_legacy(
+        q, (keys, scales), weights, *ranges, False, 0, torch.bfloat16, schedule
+    )
+    for row, full, (start, end) in zip(logits, scores(q, weights, keys, scales), RANGES, strict=True):
+        check_row(row, start, full[start:end], False, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("rest", "options", "dtype"),
+    [
+        pytest.param((), {"clean_logits": False}, torch.float32, id="vllm 0.26"),
+        pytest.param((), {"logits_dtype": torch.float32}, torch.float32, id="vllm 0.36"),
+        pytest.param((False,), {"logits_dtype": torch.bfloat16}, torch.bfloat16, id="sglang"),
+        pytest.param((torch.bfloat16, None), {}, torch.bfloat16, id="by position"),
+    ],
+)
+def test_pages_in_either_order_of_arguments(place, rest, options, dtype):
+    (q, *arguments), table, expected = paged(place, [257, 70], 2)
+    ends = ints(place, [[256, 257], [69, 70]])
+    logits = deep_gemm.fp8_fp4_paged_mqa_logits(
+        (q, None), *arguments, ends, table, None, 300, *rest, **options
+    )
+    assert logits.shape == (4, 300)
+    for row, full, end in zip(logits, expected, ends.flatten().tolist(), strict=True):
+        check_row(row, 0, full[:end], False, dtype)
+
+
+def test_a_row_for_each_token_with_the_index_of_its_request(place):
+    (q, *arguments), table, expected = paged(place, [257, 70], 2)
+    ends, indices = ints(place, [[256], [257], [69], [70]]), ints(place, [0, 0, 1, 1])
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(ends, PAGE, 132, indices=indices)
+    logits = deep_gemm.fp8_fp4_paged_mqa_logits(
+        (q.flatten(0, 1)[:, None], None), *arguments, ends, table[indices], schedule, 300, indices=indices
+    )
+    for row, full, end in zip(logits, expected, ends.flatten().tolist(), strict=True):
+        check_row(row, 0, full[:end], False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scaled", "options", "words"),
+    [
+        (torch.int8, True, {}, "^q is torch.int8, .* FP4"),
+        (torch.uint8, False, {}, "^q is torch.uint8, .* FP4"),
+        (E4M3, True, {}, "^q has block scales .* MXFP8"),
+        (E4M3, False, {"logits_dtype": torch.float16}, "^logits_dtype is torch.float16"),
+    ],
+)
+def test_other_formats_are_refused_by_name(dtype, scaled, options, words):
+    (q, cache, weights), table, _ = paged("cpu", [9, 9], 1)
+    pair, q, scales = ints("cpu", [1, 2]), q.view(dtype), weights.int() if scaled else None
+    with pytest.raises(InvalidArgumentError, match=words):
+        deep_gemm.fp8_fp4_paged_mqa_logits((q, scales), cache, weights, pair, table, None, 64, **options)
+    with pytest.raises(InvalidArgumentError, match=words):
+        deep_gemm.fp8_fp4_mqa_logits((q[:, 0], scales), (q[0, 0], weights[0]), weights, pair, pair, **options)
+
+
+def test_the_number_of_sms_is_the_one_set_until_that_is_0(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(multi_processor_count=132))
+    for given, expected in ((100, 100), (0, 132)):
+        deep_gemm.set_num_sms(given)
+        assert deep_gemm.get_num_sms() == expected
+    with pytest.raises(InvalidArgumentError, match=r"^num_sms is -1"):
+        deep_gemm.set_num_sms(-1)
+
+
 def test_cleaning_covers_the_rows_padding_and_the_schedule_holds_zeros(place):
     q, weights, keys, scales = inputs(place, len(RANGES), 301)
     starts, ends = ints(place, RANGES).T.contiguous()
@@ -167,10 +259,10 @@ def test_tokens_of_no_sequence_are_cleared_only_in_a_new_result(gpu):
 
 def test_both_calls_compile_without_a_graph_break(place):
     q, weights, keys, scales = inputs(place, len(RANGES), 301)
-    ranged = q, (keys, scales), weights, *ints(place, RANGES).T.contiguous()
+    ranged = (q, None), (keys, scales), weights, *ints(place, RANGES).T.contiguous()
     arguments, table, _ = paged(place, [257, 70], 2)
     cached = *arguments, ints(place, [257, 70]), table, None, 300, True
-    for call, given in ((deep_gemm.fp8_mqa_logits, ranged), (deep_gemm.fp8_paged_mqa_logits, cached)):
+    for call, given in ((deep_gemm.fp8_fp4_mqa_logits, ranged), (deep_gemm.fp8_fp4_paged_mqa_logits, cached)):
         assert torch.equal(torch.compile(call, fullgraph=True, backend="aot_eager")(*given), call(*given))
 
 
