@@ -25,6 +25,15 @@ foreach(entry IN LISTS entries)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/hotforge/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ../../hotforge ${package}/hotforge SYMBOLIC)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/hotforge_plugin ${package}_plugin SYMBOLIC)
+
+# Engines find the plugin by the wheel's entry points, so the build tree and the bundle declare them too.
+set(metadata ${package}-${PROJECT_VERSION}.dist-info)
+set(entry_point [[entry-points\."([^"]+)"\.hotforge = "([^"]+)"]])
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml entry_points REGEX ${entry_point})
+list(TRANSFORM entry_points REPLACE ${entry_point} "[\\1]\nhotforge = \\2\n")
+file(WRITE ${metadata}/entry_points.txt ${entry_points})
+file(WRITE ${metadata}/METADATA "Name: hotforge\nVersion: ${PROJECT_VERSION}\n")
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(hotforge_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
@@ -48,7 +57,8 @@ add_dependencies(hotforge_package hotforge_stub)
 
 hotforge_bundle(hotforge_python DESTINATION python/hotforge)
 add_dependencies(bundle_contents hotforge_package)
-install(DIRECTORY hotforge DESTINATION python COMPONENT bundle EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY hotforge hotforge_plugin ${metadata} DESTINATION python COMPONENT bundle EXCLUDE_FROM_ALL
+        PATTERN __pycache__ EXCLUDE)
 install(FILES ${package}/hotforge ${generated} DESTINATION python/hotforge COMPONENT bundle EXCLUDE_FROM_ALL)
 
 # A wheel carries the library and the program inside the package, and needs no system package.

@@ -32,7 +32,8 @@ void PlanState::refuse_launch() const {
 Engine::Engine(const RuntimeOptions& options)
     : options_(options),
       cache_({.writable = options.cache, .shipped = options.shipped, .repair = options.mode != Mode::frozen}),
-      kernels_(options_, cache_) {}
+      kernels_(options_, cache_),
+      recorder_(options.record) {}
 
 void Engine::record(const cache::Verdict& verdict) {
   cache_.store_verdict(verdict);
@@ -108,7 +109,7 @@ const PlanState& Engine::plan_call(const CallKey& key, const void* args, const C
 
   const Config pins = with_family(call_pins, key.family);
   const std::shared_ptr<const Problem> problem = key.operation->problem(args);
-  if (observer_) observer_(*problem);
+  recorder_.see(*problem);
 
   const bool untuned = wants_tuning(*problem, context.gpu, pins);
   found.awaits_tuning = untuned && capturing();

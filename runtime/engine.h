@@ -15,6 +15,7 @@
 #include "runtime/kernel_store.h"
 #include "runtime/plan_table.h"
 #include "runtime/scratch.h"
+#include "runtime/workload/recorder.h"
 #include "tuner/search.h"
 
 namespace hotforge::detail {
@@ -57,6 +58,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   cache::Cache& cache() { return cache_; }
   /// Gets or compiles the binary of Problem::source(gpu, config).
   KernelStore& kernels() { return kernels_; }
+  workload::Recorder& recorder() { return recorder_; }
 
   /// Where a search under these pins keeps its trials and its winner.
   cache::TuningKey tuning_key(const Problem& problem, const Gpu& gpu, const Config& pins = {});
@@ -91,10 +93,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   TestSetup test_setup(const driver::Context& context, Stream stream,
                        std::size_t rotate_bytes = tuner::kRotateBytes);
 
-  /// `observer` sees the problem of each call that has no plan yet, before that can fail. It may see one
-  /// twice, and on several threads at once. Set it before the first call.
-  void observe(std::function<void(const Problem&)> observer) { observer_ = std::move(observer); }
-
  private:
   /// Offers valid configs to `accept`, best first, and returns the first that it takes.
   std::optional<Resolution> look_up(const Problem& problem, const Gpu& gpu, const Config& pins,
@@ -112,7 +110,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::mutex plans_mutex_;
   std::vector<std::unique_ptr<PlanState>> plans_;
   PlanTable table_;
-  std::function<void(const Problem&)> observer_;
+  workload::Recorder recorder_;
   std::atomic<std::uint64_t> tunings_ = 0;
 };
 

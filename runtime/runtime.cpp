@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "runtime/engine.h"
-#include "runtime/workload/recorder.h"
 
 namespace hotforge {
 namespace {
@@ -59,9 +58,7 @@ RuntimeOptions RuntimeOptions::from_environment() {
 }
 
 Runtime::Runtime(const RuntimeOptions& options)
-    : engine_(std::make_shared<detail::Engine>(checked(options))) {
-  if (!options.record.empty()) engine_->observe(workload::recorder(options.record));
-}
+    : engine_(std::make_shared<detail::Engine>(checked(options))) {}
 
 Runtime::~Runtime() = default;
 

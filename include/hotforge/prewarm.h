@@ -1,6 +1,7 @@
 // Compiling and tuning a workload ahead of its calls (docs/deployment.md).
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <string>
 #include <vector>
@@ -125,6 +126,19 @@ struct Coverage {
 /// Looks up every bucket of the workload in the cache files. Compiles and stores nothing. Throws
 /// ErrorKind::unavailable if every kernel of some bucket has been found wrong on that GPU model.
 HOTFORGE_API Coverage coverage(const Workload& workload, const Deployment& deployment = {});
+
+struct PreloadReport {
+  int kernels = 0;
+  /// How many of them no cache held.
+  int compiled = 0;
+  /// A Workspace of this size serves every call of the workload.
+  std::size_t workspace_bytes = 0;
+};
+
+/// For a server's start-up: loads every kernel that the workload's calls can run into the runtime, on the
+/// deployment's device. What no cache holds is compiled on all cores, or in frozen mode throws
+/// ErrorKind::not_cached. Tunes nothing, and needs no writable cache.
+HOTFORGE_API PreloadReport preload(const Workload& workload, const Deployment& deployment = {});
 
 namespace detail {
 /// The body of `hotforge worker`, which prewarm() starts. Returns the exit status.

@@ -65,6 +65,15 @@ class Miss:
 
 
 @dataclass(frozen=True)
+class PreloadReport:
+    """The kernels loaded, how many of them no cache held, and a workspace's size that serves every call."""
+
+    kernels: int
+    compiled: int
+    workspace_bytes: int
+
+
+@dataclass(frozen=True)
 class Coverage:
     """The buckets of sizes that a workload reaches, their distinct kernels, and those not in a cache."""
 

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
     from hotforge import _reports
 
-__all__ = ["Workload", "bench", "coverage", "inspect", "prewarm", "q_tma", "q_tma_layout", "system_info"]
+__all__ = ["Workload", "bench", "coverage", "inspect", "preload", "prewarm", "system_info"]
+__all__ += ["q_tma", "q_tma_layout"]
 __all__ += ["export_cache", "list_cache", "merge_caches", "prune_cache", "verify_cache"]
 
 
@@ -104,6 +105,17 @@ def prewarm(
 ) -> _reports.PrewarmReport:
     """Compiles a workload's kernels into the cache, and tunes them if the GPU is present."""
     return _native.prewarm(_cases(workload), locals())
+
+
+def preload(
+    workload: AnyWorkload,
+    *,
+    device: int | None = None,
+    config: Config | None = None,
+    runtime: Runtime | None = None,
+) -> _reports.PreloadReport:
+    """Loads every kernel that a workload's calls can run, compiling what no cache holds. It tunes nothing."""
+    return _native.preload(_cases(workload), locals())
 
 
 def coverage(

@@ -9,6 +9,7 @@ namespace hotforge::python {
 
 nanobind::object report(const PrewarmProgress& progress);
 nanobind::object report(const PrewarmReport& prewarm);
+nanobind::object report(const PreloadReport& preloaded);
 nanobind::object report(const Coverage& coverage);
 nanobind::object report(const std::vector<Inspection>& inspections);
 nanobind::object report(const std::vector<Measurement>& measurements);

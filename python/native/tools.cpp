@@ -156,6 +156,7 @@ void bind_tools(nb::module_& module) {
       .def("text", &Workload::text);
   module.def("prewarm", run_prewarm);
   module.def("inspect", run_inspect);
+  module.def("preload", [](const Workload& w, Keywords k) { return run(preload, w, read_deployment(k)); });
   module.def("coverage", [](const Workload& w, Keywords k) { return run(coverage, w, read_deployment(k)); });
   module.def("bench", [](const Workload& w, Keywords k) {
     return run(bench, w, read_deployment(k), check_signals<Measurement>);

@@ -42,6 +42,7 @@ Needs needs_of(Environment& environment, const std::vector<Reached>& buckets, Ch
   std::mutex mutex;
   // By the hash of the source, which is much quicker to take than the key, as that covers the templates too.
   std::map<std::string, Need> kernels;
+  std::set<std::string> configs;
   std::map<std::string, cache::TuningKey> tunings;
   Needs needs;
   const bool all = choice != Choice::measured || !stored.wrong_on(environment.gpu.model).empty();
@@ -65,6 +66,7 @@ Needs needs_of(Environment& environment, const std::vector<Reached>& buckets, Ch
     const std::string text = hash128(jit::listing(need.source));
     const std::lock_guard lock(mutex);
     if (chosen->tuning) tunings.try_emplace(chosen->tuning->key.text(), chosen->tuning->key);
+    if (configs.insert(text + need.config.text()).second) needs.configs.push_back(need.bucket);
     if (Need& first = kernels[text]; first.bucket == nullptr || need.bucket < first.bucket)
       first = std::move(need);
   });

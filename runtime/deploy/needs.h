@@ -32,6 +32,8 @@ struct Need {
 struct Needs {
   /// Each once, in the order of the buckets.
   std::vector<Need> kernels;
+  /// A bucket for each config of each kernel. Configs that differ only on the host share a kernel.
+  std::vector<const Reached*> configs;
   /// The stored rows that chose configs.
   std::vector<cache::TuningKey> tunings;
   /// The first bucket for which every kernel has been found wrong, if there is one.

@@ -1,0 +1,86 @@
+"""Runs vLLM with and without the plugin, and compares their speed or their answers."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from bench import BUILD
+from bench.engine import check, models, shadow, speed
+from bench.engine.server import Server
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text} is not NAME=JSON; text needs quotes, as in dtype='\"half\"'"
+        ) from None
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python3 -m bench.engine", description=__doc__)
+    parser.add_argument("task", choices=("speed", "check"))
+    parser.add_argument(
+        "model", help=f"a checkpoint, or for random weights one of {', '.join(models.MODELS)}"
+    )
+    parser.add_argument("options", nargs="*", type=_option, metavar="NAME=JSON", help="arguments of vllm.LLM")
+    parser.add_argument("--layers", type=int, default=8, help="of a model with random weights (8)")
+    parser.add_argument(
+        "--cache-gib", type=float, default=12, help="each engine's KV cache; 0 leaves it to vLLM (12)"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="timed, of each load (3)")
+    parser.add_argument(
+        "--calls-only", action="store_true", help="check with no stock engine, and so no texts"
+    )
+    parser.add_argument("--results", type=Path, help="a JSON file to write")
+    return parser.parse_intermixed_args()
+
+
+def _options(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    options = {"model": arguments.model, "max_num_seqs": 128, "max_num_batched_tokens": 8192}
+    if arguments.cache_gib:
+        # Two engines share the GPU, so neither may size its cache by what is free.
+        options |= {"kv_cache_memory_bytes": int(arguments.cache_gib * 2**30), "gpu_memory_utilization": 0.05}
+    if arguments.model in models.MODELS:
+        models.write_config(arguments.model, arguments.layers, folder)
+        options |= {"model": str(folder), "load_format": "dummy", "skip_tokenizer_init": True}
+        options |= {"max_model_len": 32768}
+    return options | dict(arguments.options)
+
+
+def main() -> int:
+    arguments = _arguments()
+    # The engine's processes need this package, and the plugin's entry point.
+    paths = [str(Path(__file__).parents[2]), str(BUILD / "python"), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    plugin = {"HOTFORGE_ENABLE": os.environ.get("HOTFORGE_ENABLE") or "all"}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
+        options = _options(arguments, Path(folder))
+
+        def start(variables: dict[str, str]) -> Server:
+            return servers.enter_context(contextlib.closing(Server(variables, options)))
+
+        if arguments.task == "speed":
+            both = {"stock": start({"HOTFORGE_ENABLE": ""}), "hotforge": start(plugin)}
+            results = speed.measure(both, arguments.rounds)
+            print(speed.table(results), flush=True)
+        else:
+            ours = start(plugin | {shadow.VARIABLE: "1"})
+            stock = None if arguments.calls_only else start({"HOTFORGE_ENABLE": ""})
+            batches = check.token_batches() if arguments.model in models.MODELS else check.text_batches()
+            results = check.check(ours, stock, batches)
+            print(json.dumps(results), flush=True)
+        if arguments.results:
+            arguments.results.write_text(json.dumps(results, indent=1) + "\n")
+    return 1 if results.get("faults") else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

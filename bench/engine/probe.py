@@ -1,0 +1,57 @@
+"""Methods that vLLM adds to its workers, through which the benchmark sees inside them."""
+
+import os
+import re
+from collections import Counter
+from typing import Any
+
+import torch
+
+from bench.engine import shadow
+
+# By kernel name. The first match counts.
+_GROUPS = {
+    "indexer": re.compile("mqa_logits|fp8_index"),
+    "attention": re.compile("FlashAttnFwd|prepare_varlen|^attention_|merge_att|flash_mla|_mla_kernel"),
+    "nvfp4": re.compile("Marlin|^fp4_"),
+}
+
+if os.environ.get(shadow.VARIABLE):
+    shadow.install()
+
+
+class Probe:
+    get_model: Any
+
+    def give_weights_real_scale(self) -> None:
+        """vLLM's dummy weights are so small that attention would be uniform, and any kernel would pass."""
+        generator = torch.Generator("cuda").manual_seed(0)
+        for name, weight in sorted(self.get_model().named_parameters()):
+            if name.endswith("sink"):
+                weight.data.normal_(2, 2, generator=generator)
+            elif name.endswith("weight") and weight.ndim == 1:
+                weight.data.fill_(1.5 if re.search("[qk]_norm", name) else 1)
+            elif name.endswith("weight") and weight.dtype == torch.bfloat16:
+                weight.data.normal_(0, 1 if "embed" in name else weight.shape[1] ** -0.5, generator=generator)
+
+    def kernels_compiled(self) -> int:
+        import hotforge
+
+        return int(hotforge.counters().compiles)
+
+    def take_comparisons(self) -> dict[str, list[float]]:
+        return shadow.take()
+
+    def start_profile(self) -> None:
+        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._profile.start()
+
+    def stop_profile(self) -> dict[str, float]:
+        """Milliseconds of GPU time, in all and by the kind of kernel."""
+        torch.cuda.synchronize()
+        self._profile.stop()
+        times: Counter[str] = Counter()
+        for event in self._profile.key_averages():
+            group = next((name for name, pattern in _GROUPS.items() if pattern.search(event.key)), "other")
+            times.update({"all": event.device_time_total, group: event.device_time_total})
+        return {name: round(microseconds / 1e3, 1) for name, microseconds in times.items()}
