@@ -3,7 +3,7 @@ JOBS ?= $(shell nproc)
 # The interpreter that the bundle's Python package is built for.
 PYTHON ?= $(CURDIR)/.deps/bin/python
 
-.PHONY: all configure demo test lint bundle sanitize clean
+.PHONY: all configure demo test lint bundle peers sanitize clean
 .NOTPARALLEL:
 
 all: configure
@@ -30,6 +30,11 @@ bundle:
 	cmake --build --preset default -j $(JOBS) --target bundle_contents
 	rm -rf bundle
 	cmake --install build --component bundle --prefix bundle --strip
+
+# The kernels that the benchmarks time beside hotforge's. This is vLLM's last release for PyTorch 2.11.
+peers:
+	rm -rf .peers
+	python3 -m pip install --quiet --no-deps --no-compile --only-binary :all: --target .peers vllm==0.26.0
 
 # Host code alone: no GPU is visible, and there is no Python package, as the interpreter is not instrumented.
 sanitize:

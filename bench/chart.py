@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from bench.comparison import OTHER_RUN, others, ours, speedup
+from bench.comparison import OTHER_RUN, lacks_kernel, others, ours, speedup
 from bench.results import Record
 
 WIDTH, ROW, TOP = 840, 18, 66
@@ -17,11 +17,11 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
 
 def draw(cases: dict[str, Record], gpu: str) -> str:
     """The scale is logarithmic, so that a loss is as long as the win that would undo it."""
-    # A case with no peer has nothing to draw. One in which hotforge failed keeps its row.
+    # A case with no peer or no kernel has nothing to draw. One in which hotforge failed keeps its row.
     speedups = {
         case_id: speedup(record)
         for case_id, record in cases.items()
-        if others(record).keys() - {"floor"} or ours(record) is None
+        if not lacks_kernel(record) and (others(record).keys() - {"floor"} or ours(record) is None)
     }
     ratios = [best[0] for best in speedups.values() if best]
     low, high = math.log(min([0.8, *ratios])), math.log(max([1.25, *ratios]))

@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from bench.results import Record
 
 OTHER_RUN = "†"
-LABELS = {
-    "fa3": "FA3",
+# The peers that bench.run times, and those of which peers.json has the only figures.
+TIMED = {
+    "fa3": "vLLM's FA3",
+    "flashmla": "FlashMLA",
     "cudnn": "cuDNN",
     "fa2": "FA2",
-    "flex": "FlexAttention",
     "deepgemm": "DeepGEMM",
-    "marlin_int4": "Marlin int4",
+    "marlin": "Marlin",
     "torch_int4": "torch int4",
     "cublas_bf16": "cuBLAS bf16",
+    "vllm_topk": "vLLM",
+    "torch_topk": "torch",
     "floor": "read floor",
 }
+LABELS = {"fa3_upstream": "upstream FA3", **TIMED, "flex": "FlexAttention"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Figure:
 def ours(record: Record, key: str = "us") -> float | None:
     value: float | None = record["times"].get("hotforge", {}).get(key)
     return value
+
+
+def lacks_kernel(record: Record) -> bool:
+    return "skipped" in record["times"].get("hotforge", {})
 
 
 def others(record: Record, key: str = "us") -> dict[str, Figure]:

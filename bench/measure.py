@@ -1,7 +1,9 @@
 """Measures one case on the GPU."""
 
+import gc
 import importlib
 import platform
+import statistics
 import subprocess
 import sys
 import traceback
@@ -11,11 +13,15 @@ from typing import Any
 import torch
 
 import hotforge
-from bench import floor, host, timing
+from bench import floor, host, peers, timing
 from bench.results import Record
-from bench.trial import Case, WrongResultError
+from bench.trial import Case, Request, UnavailableError, WrongResultError
 
 SUSTAINED_CASES = {"prefill/llama8b-4x4k"}
+
+
+class GpuFaultError(Exception):
+    """This process can run nothing more on the GPU."""
 
 
 def start() -> dict[str, Any]:
@@ -35,6 +41,7 @@ def start() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
+        "vllm": peers.version(),
     }
     try:
         query = ["nvidia-smi", f"--id=GPU-{gpu.uuid}", "--query-gpu=driver_version,power.limit"]
@@ -45,7 +52,7 @@ def start() -> dict[str, Any]:
     return facts
 
 
-def healthy() -> bool:
+def _healthy() -> bool:
     """False once a kernel has faulted, or a broken capture has left torch's generator unusable."""
     try:
         torch.rand(1)
@@ -56,45 +63,66 @@ def healthy() -> bool:
     return True
 
 
-def _failure(error: Exception) -> dict[str, Any]:
+def _outcome(error: Exception) -> Record:
+    """What is recorded in place of a time."""
+    if isinstance(error, UnavailableError):
+        return {"skipped": str(error)}
     expected = isinstance(error, hotforge.Error | WrongResultError)
-    print(error if expected else traceback.format_exc(), file=sys.stderr)
+    print(error if expected else traceback.format_exc(), file=sys.stderr, flush=True)
+    if not _healthy():
+        raise GpuFaultError from error
     return {"error": f"{type(error).__name__}: {error}".splitlines()[0][:300]}
 
 
-def _kernel_times(case: Case, wanted: Callable[[str], bool], config: str | None) -> Record:
-    trial = importlib.import_module(f"bench.ops.{case['op']}").build(case, config)
-    times: dict[str, dict[str, Any]] = {}
+def _kernel_times(case: Case, request: Request, settled: Record, announce: Callable[[str], None]) -> Record:
+    trial = importlib.import_module(f"bench.ops.{case['op']}").build(case, request.config)
+    times: dict[str, Record] = {}
     replays, entries = {}, {}
     for form, prepare in (trial.entries | floor.entries(trial.flops, trial.bytes)).items():
         name = form.partition("/")[0]
-        if not wanted(name):
-            continue
-        try:
-            entry = prepare()
-            # A graph does not keep its inputs alive, so the entry must stay.
-            replays[form], entries[form] = timing.Replay(entry.calls), entry
-        except Exception as error:
-            times[name] = _failure(error)
-            if not healthy():
-                return {"times": times}
+        if name in settled:
+            times[name] = settled[name]
+        elif request.wants(name):
+            announce(name)
+            try:
+                entry = prepare()
+                # A graph does not keep its inputs alive, so the entry must stay.
+                replays[form], entries[form] = timing.Replay(entry.calls), entry
+            except Exception as error:
+                times[name] = _outcome(error)
+
+    # Samples take turns, so that drift in the GPU's temperature favours no one.
+    samples: dict[str, list[float]] = {form: [] for form in replays}
+    for form in list(replays) * request.samples:
+        announce(form.partition("/")[0])
+        samples[form].append(replays[form].sample())
     # Slowest first, so that the fastest form of each implementation is the one that stays.
-    for form, us in sorted(timing.median_times(replays).items(), key=lambda item: -item[1]):
+    for us, form in sorted(((statistics.median(each), form) for form, each in samples.items()), reverse=True):
         name = form.partition("/")[0]
         times[name] = {"us": round(us, 2), **entries[form].facts}
         if case["id"] in SUSTAINED_CASES:
+            announce(name)
             times[name]["sustained_us"] = round(replays[form].sustained(), 2)
     return {"flops": trial.flops, "bytes": trial.bytes, "times": times}
 
 
-def measure(case: Case, wanted: Callable[[str], bool], config: str | None) -> Record:
-    """Never raises: a failure becomes part of the record."""
+def measure(case: Case, request: Request, settled: Record, announce: Callable[[str], None]) -> Record:
+    """A failure becomes part of the record, unless it is a GpuFaultError.
+
+    `settled` holds the outcomes of implementations that are not to be run. `announce` is given each name
+    before that implementation runs.
+    """
     torch.manual_seed(0)
+    # Each graph has a pool of memory, which later cases cannot use until it is freed.
+    gc.collect()
+    torch.cuda.empty_cache()
     try:
         if case["op"] == "python_call":
-            return host.python_call(wanted)
+            return host.python_call(request.wants)
         if case["op"] == "startup":
             return host.startup()
-        return _kernel_times(case, wanted, config)
+        return _kernel_times(case, request, settled, announce)
+    except GpuFaultError:
+        raise
     except Exception as error:
-        return {"times": {"hotforge": _failure(error)}}
+        return {"times": {"hotforge": _outcome(error)}}

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bench import FOLDER, chart, results, tuning
-from bench.comparison import LABELS, OTHER_RUN, Figure, others, ours, speedup
+from bench.cases import SERVING, read
+from bench.comparison import LABELS, OTHER_RUN, Figure, lacks_kernel, others, ours, speedup
 from bench.results import Record, Results
 
 BEGIN = "<!-- Written by `python3 -m bench.report`, down to the next such comment. -->"
@@ -21,7 +22,10 @@ TITLES = {
     "index": "FP8 indexer",
     "gemv": "NVFP4 GEMV",
     "constant": "NVFP4 GEMV with `constant_weights`, which reads ahead of the previous kernel's end",
+    "latent": "Latent attention",
+    "topk": "Top-k",
 }
+SERVING_ENDING = ", as engines call it"
 # The case, the figure, its meaning and its unit in microseconds.
 HOST_ROWS = [
     ("host/startup", "first_call_cold_us", "First call, empty cache (ms)", 1000),
@@ -49,11 +53,13 @@ def _labels(names: list[str]) -> list[str]:
     return [LABELS.get(name, name) for name in names]
 
 
-def _cells(us: float | None, figures: dict[str, Figure], names: list[str], unit: float = 1) -> list[str]:
+def _cells(record: Record, names: list[str], key: str = "us", unit: float = 1) -> list[str]:
+    us, figures = ours(record, key), others(record, key)
+    absent = "no kernel" if lacks_kernel(record) else "no result"
     peers = [
         f"{figures[name].us / unit:.1f}{figures[name].mark}" if name in figures else "" for name in names
     ]
-    return ["no result" if us is None else f"{us / unit:.1f}", *peers]
+    return [absent if us is None else f"{us / unit:.1f}", *peers]
 
 
 def _verdicts(record: Record) -> list[str]:
@@ -73,7 +79,7 @@ def _group(title: str, cases: dict[str, Record]) -> list[str]:
     rows = [
         [
             case_id.partition("/")[2] or case_id,
-            *_cells(ours(record), others(record), names),
+            *_cells(record, names),
             *_verdicts(record),
         ]
         for case_id, record in cases.items()
@@ -98,12 +104,10 @@ def _group(title: str, cases: dict[str, Record]) -> list[str]:
 
 def _host(cases: dict[str, Record]) -> list[str]:
     rows = [
-        (meaning, ours(cases[case_id], key), others(cases[case_id], key), unit)
-        for case_id, key, meaning, unit in HOST_ROWS
-        if case_id in cases
+        (meaning, cases[case_id], key, unit) for case_id, key, meaning, unit in HOST_ROWS if case_id in cases
     ]
-    names = _columns([figures for _, _, figures, _ in rows])
-    cells = [[meaning, *_cells(us, figures, names, unit)] for meaning, us, figures, unit in rows]
+    names = _columns([others(record, key) for _, record, key, _ in rows])
+    cells = [[meaning, *_cells(record, names, key, unit)] for meaning, record, key, unit in rows]
     return ["### Start-up and host cost", _table(["", "hotforge", *_labels(names)], cells)] if rows else []
 
 
@@ -126,7 +130,7 @@ def _tuning(record: Record) -> list[str]:
     return [
         "### Defaults and tuning",
         f"In the geometric mean, untuned defaults take {tuning.gap(listed):.1%} longer than tuned configs on "
-        f"the {len(listed)} cases above, and {tuning.gap(drawn):.1%} longer on {len(drawn)} shapes drawn at "
+        f"the {len(listed)} listed cases, and {tuning.gap(drawn):.1%} longer on {len(drawn)} shapes drawn at "
         f"random. Tuning those again changes no time by more than {drift:.1%}. These are the tuner's own "
         f"times, on an {record['gpu']}.",
         _table(["model", "heads", "keys", "queries in sequences", "default", "tuned", "tuned again"], rows),
@@ -151,18 +155,28 @@ def _kernel_cases(merged: Results) -> dict[str, Record]:
     return {case_id: record for case_id, record in merged["cases"].items() if not case_id.startswith("host/")}
 
 
-def tables(merged: Results, chart_name: str) -> str:
-    groups: dict[str, dict[str, Record]] = {name: {} for name in TITLES}
+def _groups(merged: Results) -> dict[str, dict[str, Record]]:
+    """The cases under each title. Those of serving.json have tables, and so means, of their own."""
+    serving = {case["id"] for case in read([SERVING])}
+    groups: dict[str, dict[str, Record]] = {
+        title + ending: {} for ending in ("", SERVING_ENDING) for title in TITLES.values()
+    }
     for case_id, record in _kernel_cases(merged).items():
-        groups.setdefault(case_id.partition("/")[0], {})[case_id] = record
+        name = case_id.partition("/")[0]
+        title = TITLES.get(name, name) + (SERVING_ENDING if case_id in serving else "")
+        groups.setdefault(title, {})[case_id] = record
+    return {title: cases for title, cases in groups.items() if cases}
+
+
+def tables(merged: Results, chart_name: str) -> str:
     parts = [
         f"![hotforge's speed over the fastest peer in each case]({chart_name})",
         f"Times are in microseconds. {OTHER_RUN} marks a figure that was not measured in the same run as "
         f"hotforge's, and any ratio to it. Figures of peers that the benchmark cannot run are from "
         f"{merged['other_run']}.",
     ]
-    for name, cases in groups.items():
-        parts += _group(TITLES.get(name, name), cases) if cases else []
+    for title, cases in _groups(merged).items():
+        parts += _group(title, cases)
     keys = list(dict.fromkeys(key for facts in merged["runs"].values() for key in facts))
     runs = [[run, *(str(facts.get(key, "")) for key in keys)] for run, facts in merged["runs"].items()]
     parts += _tuning(merged["tuning"]) if "tuning" in merged else []

@@ -5,7 +5,7 @@
  "other_run": where the `other` figures were measured,
  "tuning": what bench.tuning measured, "deployment": what deploy.sh did,
  "cases": {ID: {"flops", "bytes", "target_us", "other": {NAME: figures},
-                "times": {NAME: {"run": RUN, and "us" with more facts, or "error"}}}}}
+                "times": {NAME: {"run": RUN, and "us" with more facts, "error" or "skipped"}}}}}
 """
 
 import json
@@ -59,7 +59,11 @@ def merge(results: Results, peers: Record, run: str, facts: Record, case_id: str
         if results["runs"][time["run"]]["gpu"] == facts["gpu"]
     }
     record |= measured
-    record["times"] = kept | {name: {**time, "run": run} for name, time in measured["times"].items()}
+    record["times"] = kept | {
+        name: {**time, "run": run}
+        for name, time in measured["times"].items()
+        if not ("skipped" in time and "us" in kept.get(name, {}))
+    }
     record["other"] = {name: {"us": us} for name, us in known.get("us", {}).items()}
     for name, figures in known.get("more", {}).items():
         record["other"].setdefault(name, {}).update(figures)

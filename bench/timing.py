@@ -1,7 +1,6 @@
 """Times graph replays. docs/performance.md gives the reason for each step."""
 
 import math
-import statistics
 import time
 
 import torch
@@ -11,7 +10,6 @@ from bench.trial import Calls
 REPLAY_US = 2000
 LEAST_CALL_US = 0.2
 PAUSE_SECONDS = 0.1
-SAMPLES = 5
 SUSTAINED_US = 1_000_000
 
 
@@ -63,9 +61,3 @@ class Replay:
         """Microseconds a call, averaged over a second of steady load."""
         time.sleep(PAUSE_SECONDS)
         return self._time(math.ceil(SUSTAINED_US / self._replay_us)) / self._calls
-
-
-def median_times(replays: dict[str, Replay]) -> dict[str, float]:
-    """Samples take turns, so that drift in the GPU's temperature favours no one."""
-    rounds = [{name: replay.sample() for name, replay in replays.items()} for _ in range(SAMPLES)]
-    return {name: statistics.median(samples[name] for samples in rounds) for name in replays}

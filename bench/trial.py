@@ -6,18 +6,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Case = dict[str, Any]
-Calls = Sequence[Callable[[], object]]
+Call = Callable[[], Any]
+Calls = Sequence[Call]
 
 ROTATION_BYTES = 256 << 20
+MOST_HELD_BYTES = 16 << 30
 
 
-def copies_for(input_bytes: int) -> int:
-    """How many sets of inputs it takes to keep them out of the L2 cache."""
-    return min(max(math.ceil(ROTATION_BYTES / input_bytes), 2), 64)
+def copies_for(read_bytes: int, held_bytes: int = 1) -> int:
+    """How many sets of inputs it takes to keep what a call reads out of the L2 cache.
+
+    `held_bytes` is the size of a set, for calls that read only a part of it.
+    """
+    return max(min(math.ceil(ROTATION_BYTES / read_bytes), MOST_HELD_BYTES // held_bytes, 64), 2)
 
 
 class WrongResultError(Exception):
     """An output differs from the reference by more than is allowed."""
+
+
+class UnavailableError(Exception):
+    """An implementation is not there to be timed. That is noted, and is not a failure."""
 
 
 @dataclass
@@ -30,6 +39,11 @@ class Entry:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
+def checked(calls: Calls, check: Callable[[Any], dict[str, Any]]) -> Entry:
+    """An entry whose first call's result has passed `check`."""
+    return Entry(calls, check(calls[0]()))
+
+
 @dataclass
 class Trial:
     """The least that a call must do, and who can do it."""
@@ -39,3 +53,17 @@ class Trial:
     # Each is called only if it is to be timed, and may fail alone. Names such as "floor/264" and "floor/528"
     # are forms of one implementation, of which the fastest counts.
     entries: dict[str, Callable[[], Entry]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """How cases are to be measured."""
+
+    # The implementations to time; all of them if it is empty.
+    only: Sequence[str] = ()
+    # Pins for hotforge.
+    config: str | None = None
+    samples: int = 5
+
+    def wants(self, name: str) -> bool:
+        return not self.only or name in self.only

@@ -9,7 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import FOLDER, results
+from bench import results
+from bench.cases import WORKLOADS, known_to_hotforge, read
 from bench.results import Record
 from bench.trial import Case
 
@@ -84,12 +85,13 @@ def main() -> int:
     parser.add_argument("program", type=Path, help="the hotforge program")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="a new cache file to leave the tunings in")
     parser.add_argument("--seed", type=int, default=0, help="draws the further shapes")
+    parser.add_argument("--workload", action="append", type=Path, metavar="FILE", help="as for bench.run")
     parser.add_argument("--results", type=Path, default=results.PATH, metavar="FILE")
     options = parser.parse_args()
     drawn = drawn_cases(options.seed)
     try:
         merged = results.load(options.results)
-        listed = results.read_json(FOLDER / "workloads.json")["cases"]
+        listed = known_to_hotforge(read(options.workload or WORKLOADS))
         with tempfile.TemporaryDirectory() as folder:
             first = tune(options.program, listed + drawn, options.keep or Path(folder, "first.db"))
             second = tune(options.program, drawn, Path(folder, "second.db"))

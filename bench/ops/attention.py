@@ -1,9 +1,7 @@
-"""Attention: hotforge, and PyTorch's cuDNN and FlashAttention-2 back ends."""
+"""Attention: hotforge, FlashAttention-3, and PyTorch's cuDNN and FlashAttention-2 back ends."""
 
 import functools
-import itertools
 import math
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -11,27 +9,20 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hotforge
-from bench.trial import Case, Entry, Trial, WrongResultError, copies_for
+from bench.batch import Batch, int32, offsets
+from bench.checks import AttentionRows, sample
+from bench.peers import fa3
+from bench.trial import Case, Entry, Trial, checked, copies_for
+from hotforge.compat.flash_attn import flash_attn_varlen_func
 
 KEYS = {
-    "id",
-    "op",
-    "dtype",
-    "heads",
-    "kv_heads",
-    "depth",
-    "batch",
-    "layout",
-    "page",
-    "mask",
-    "window",
-    "alibi",
-    "kv_dtype",
-    "batch_invariant",
+    *("id", "op", "heads", "kv_heads", "depth", "dtype", "q_dtype", "kv_dtype"),
+    *("batch", "max_keys", "layout", "page", "mask", "window", "alibi", "batch_invariant"),
 }
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "e4m3": torch.float8_e4m3fn}
-DESCALE = 0.5
-PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+DESCALES = {"q": 2.0, "k": 0.5, "v": 0.5}
+SDPA = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+SDPA_MAX_DEPTH = 256
 CHECKED_SEQUENCES = 4
 CHECKED_ROWS = 48
 
@@ -40,18 +31,11 @@ float score(Position at, float s) const { return s - slopes[at.head] * fabsf(flo
 """
 
 
-def _offsets(lengths: list[int]) -> list[int]:
-    return [0, *itertools.accumulate(lengths)]
-
-
-def _int32(values: list[int]) -> Any:
-    return torch.tensor(values, dtype=torch.int32)
-
-
-class Problem:
+class Problem(Batch):
     """A case's sizes and mask, and random inputs for it."""
 
     def __init__(self, case: Case) -> None:
+        super().__init__(case)
         self.layout, mask = case.get("layout", "dense"), case.get("mask", "none")
         if (
             case.keys() - KEYS
@@ -60,15 +44,15 @@ class Problem:
         ):
             raise ValueError(f"{case} has a key, layout or mask that this benchmark cannot build")
         self.heads, self.kv_heads, self.depth = case["heads"], case["kv_heads"], case["depth"]
-        self.dtype = DTYPES[case.get("dtype", "bf16")]
-        self.kv_dtype = DTYPES[case["kv_dtype"]] if "kv_dtype" in case else self.dtype
+        dtype: str = case.get("dtype", "bf16")
+        self.dtype = DTYPES[dtype]
+        self.q_dtype, self.kv_dtype = (DTYPES[case.get(key, dtype)] for key in ("q_dtype", "kv_dtype"))
         self.batch_invariant = case.get("batch_invariant", False)
-        self.queries = [queries for count, queries, _ in case["batch"] for _ in range(count)]
-        self.keys = [keys for count, _, keys in case["batch"] for _ in range(count)]
-        self.uniform = len(case["batch"]) == 1
+        self.uniform = self.same_queries and len(set(self.keys)) == 1
         if self.layout == "dense" and not self.uniform:
             raise ValueError("a dense case needs sequences of one size")
         self.page, self.window, self.causal = case.get("page", 16), case.get("window"), mask == "causal"
+        self.sides = (self.window - 1 if self.window else -1, -1)
         self.slopes = (
             2 ** (-8 * torch.arange(1.0, self.heads + 1) / self.heads) if case.get("alibi") else None
         )
@@ -78,55 +62,72 @@ class Problem:
         first = (positions - self.window + 1).clamp(min=0) if self.window else torch.zeros_like(positions)
         return first, positions + 1 if self.causal else torch.full_like(positions, keys)
 
-    def work(self) -> tuple[int, int]:
-        """FLOPs of the visible pairs, and bytes of Q, the output and the keys and values that are seen."""
+    def work(self) -> tuple[int, int, int]:
+        """FLOPs of the visible pairs; bytes of Q and the keys and values that are seen; bytes written."""
         pairs = seen = 0
         for queries, keys in zip(self.queries, self.keys, strict=True):
             first, end = self.visible(torch.arange(keys - queries, keys, device="cpu"), keys)
             pairs += int((end - first).sum())
             seen += keys - int(first[0])
-        column = (
-            sum(self.queries) * self.heads * self.dtype.itemsize
-            + seen * self.kv_heads * self.kv_dtype.itemsize
-        )
-        return 4 * pairs * self.heads * self.depth, 2 * column * self.depth
+        q_size = sum(self.queries) * self.heads * self.depth
+        read = q_size * self.q_dtype.itemsize + 2 * seen * self.kv_heads * self.depth * self.kv_dtype.itemsize
+        return 4 * pairs * self.heads * self.depth, read, q_size * self.dtype.itemsize
 
     def inputs(self) -> dict[str, Any]:
-        """New tensors, as the keywords of hotforge.flash_attention."""
+        """New tensors, as the keywords of hotforge.flash_attention, and `q_descale` for an e4m3 Q."""
         batch = len(self.keys)
-        result: dict[str, Any] = {"max_queries": max(self.queries), "max_keys": max(self.keys)}
+        result: dict[str, Any] = {"max_queries": max(self.queries), "max_keys": self.max_keys}
         q_rows: tuple[int, ...] = (batch, self.queries[0])
-        if self.layout == "ragged" or len(set(self.queries)) > 1:
-            q_rows, result["q_offsets"] = (sum(self.queries),), _int32(_offsets(self.queries))
+        if self.layout == "ragged" or not self.same_queries:
+            q_rows, result["q_offsets"] = (sum(self.queries),), offsets(self.queries)
         kv_rows: tuple[int, ...] = (batch, self.keys[0])
         if self.layout == "ragged":
-            kv_rows, result["kv_offsets"] = (sum(self.keys),), _int32(_offsets(self.keys))
+            kv_rows, result["kv_offsets"] = (sum(self.keys),), offsets(self.keys)
         elif self.layout == "paged":
-            pages = [math.ceil(keys / self.page) for keys in self.keys]
-            table = torch.zeros(batch, max(pages), dtype=torch.int32)
-            table[torch.arange(max(pages)) < _int32(pages)[:, None]] = torch.randperm(sum(pages)).int()
-            kv_rows, result["page_table"], result["kv_lengths"] = (
-                (sum(pages), self.page),
-                table,
-                _int32(self.keys),
-            )
-        result["q"] = torch.randn(*q_rows, self.heads, self.depth, dtype=self.dtype)
-        for name in "kv":
-            result[name] = torch.randn(*kv_rows, self.kv_heads, self.depth, dtype=self.dtype).to(
-                self.kv_dtype
-            )
-            if self.kv_dtype != self.dtype:
-                result[f"{name}_descale"] = torch.full((batch, self.kv_heads), DESCALE)
+            result["page_table"], pages = self.page_table(self.page)
+            kv_rows, result["kv_lengths"] = (pages, self.page), int32(self.keys)
+        for name, shape, dtype in (
+            ("q", (*q_rows, self.heads), self.q_dtype),
+            ("k", (*kv_rows, self.kv_heads), self.kv_dtype),
+            ("v", (*kv_rows, self.kv_heads), self.kv_dtype),
+        ):
+            result[name] = torch.randn(*shape, self.depth, dtype=self.dtype).to(dtype)
+            if dtype != self.dtype:
+                result[f"{name}_descale"] = torch.full((batch, self.kv_heads), DESCALES[name])
         return result
+
+    def varlen(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The same tensors, as the keywords of flash_attn_varlen_func."""
+        if self.layout == "paged":
+            keys = {name: inputs[name] for name in ("k", "v", "page_table")}
+            keys["seqused_k"] = inputs["kv_lengths"]
+        else:
+            keys = {name: inputs[name].flatten(0, -3) for name in "kv"}
+            keys["cu_seqlens_k"] = offsets(self.keys)
+        return {
+            "q": inputs["q"].flatten(0, -3),
+            "cu_seqlens_q": offsets(self.queries),
+            "max_seqlen_q": max(self.queries),
+            "max_seqlen_k": self.max_keys,
+            "softmax_scale": self.depth**-0.5,
+            "causal": self.causal,
+            "window_size": self.sides,
+            **keys,
+            **{name: tensor for name, tensor in inputs.items() if name.endswith("_descale")},
+        }
+
+    def widened(self, inputs: dict[str, Any], name: str) -> Any:
+        """The values of Q, K or V, in the output's dtype."""
+        stored = inputs[name]
+        return stored if stored.dtype == self.dtype else stored.to(self.dtype) * DESCALES[name]
 
     def dense(self, inputs: dict[str, Any], name: str, sequences: range) -> Any:
         """K or V of some sequences of one length, as [sequences, keys, Hkv, D]."""
-        keys = self.keys[sequences.start]
-        stored = inputs[name] if self.kv_dtype == self.dtype else inputs[name].to(self.dtype) * DESCALE
+        keys, values = self.keys[sequences.start], self.widened(inputs, name)
         if self.layout == "paged":
             pages = inputs["page_table"][sequences.start : sequences.stop, : math.ceil(keys / self.page)]
-            return stored[pages].flatten(1, 2)[:, :keys]
-        rows = stored.flatten(0, -3).narrow(0, sum(self.keys[: sequences.start]), len(sequences) * keys)
+            return values[pages].flatten(1, 2)[:, :keys]
+        rows = values.flatten(0, -3).narrow(0, sum(self.keys[: sequences.start]), len(sequences) * keys)
         return rows.unflatten(0, (len(sequences), keys))
 
     def attend(self, q: Any, k: Any, v: Any, positions: Any) -> Any:
@@ -140,89 +141,77 @@ class Problem:
         scores = scores.masked_fill(((key < first) | (key >= end))[:, None, None], -math.inf)
         return torch.einsum("rkgj,jkd->rkgd", scores.softmax(-1), v).flatten(1, 2)
 
-
-class Reference:
-    """fp32 answers for sampled rows, which include the first and last of the first and last sequences."""
-
-    def __init__(self, problem: Problem, inputs: dict[str, Any]) -> None:
-        generator = random.Random(0)
-
-        def sample(count: int, size: int) -> list[int]:
-            return sorted({0, size - 1, *generator.sample(range(size), min(count - 2, size))})
-
+    def reference(self, inputs: dict[str, Any]) -> AttentionRows:
         parts = []
-        for sequence in sample(CHECKED_SEQUENCES, len(problem.keys)):
-            queries = problem.queries[sequence]
-            local = torch.tensor(sample(CHECKED_ROWS, queries))
-            rows, positions = (
-                local + sum(problem.queries[:sequence]),
-                local + problem.keys[sequence] - queries,
-            )
-            q = inputs["q"].flatten(0, -3)[rows]
-            k, v = (problem.dense(inputs, name, range(sequence, sequence + 1))[0] for name in "kv")
-            exact = problem.attend(q.float(), k.float(), v.float(), positions)
-            plain_error = (problem.attend(q, k, v, positions) - exact).abs().amax((1, 2))
-            # Row by row, as a long row's values are smaller than a short row's rounding error.
-            allowed = 2 * plain_error + torch.finfo(q.dtype).eps * exact.abs().amax((1, 2))
-            parts.append((rows, exact, allowed))
-        self._rows, self._exact, self._allowed = map(torch.cat, zip(*parts, strict=True))
-
-    def check(self, out: Any) -> dict[str, float]:
-        """Gives the worst row's error as a share of what it is allowed."""
-        if not out.isfinite().all():
-            raise WrongResultError(f"{int((~out.isfinite()).sum())} of {out.numel()} outputs are not finite")
-        errors = (out.flatten(0, -3)[self._rows] - self._exact).abs().amax((1, 2)) / self._allowed
-        worst = float(errors.max())
-        if not worst <= 1:
-            raise WrongResultError(
-                f"row {int(self._rows[errors.argmax()])} has {worst:.1f} times the error allowed"
-            )
-        return {"error_share": round(worst, 3)}
+        for sequence in sample(CHECKED_SEQUENCES, len(self.keys)):
+            local = torch.tensor(sample(CHECKED_ROWS, self.queries[sequence]))
+            tokens = local + sum(self.queries[:sequence])
+            positions = local + self.keys[sequence] - self.queries[sequence]
+            q = self.widened(inputs, "q").flatten(0, -3)[tokens]
+            k, v = (self.dense(inputs, name, range(sequence, sequence + 1))[0] for name in "kv")
+            exact = self.attend(q.float(), k.float(), v.float(), positions)
+            parts.append((tokens, exact, self.attend(q, k, v, positions)))
+        return AttentionRows(parts, self.q_dtype)
 
 
 def _sdpa(backend: Any, causal: bool, *tensors: Any) -> Any:
     with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal, enable_gqa=True)
+        out = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal, enable_gqa=True)
+    return out.transpose(1, 2)
 
 
 def build(case: Case, config: str | None) -> Trial:
     problem = Problem(case)
+    flops, read, written = problem.work()
     first = problem.inputs()
-    size = sum(first[name].nbytes for name in "qkv")
-    copies = [first, *(problem.inputs() for _ in range(copies_for(size) - 1))]
-    reference = Reference(problem, first)
+    held = sum(first[name].nbytes for name in "qkv")
+    copies = [first, *(problem.inputs() for _ in range(copies_for(read, held) - 1))]
+    check = problem.reference(first).check
 
     def ours() -> Entry:
-        options: dict[str, Any] = {"causal": problem.causal, "config": config}
+        options: dict[str, Any] = {"causal": problem.causal, "window": problem.sides, "config": config}
         options["batch_invariant"] = problem.batch_invariant
-        if problem.window:
-            options["window"] = (problem.window - 1, -1)
         if problem.slopes is not None:
             options["mask"] = hotforge.Mask.custom(
                 hotforge.Functor("alibi", ALIBI).bind("slopes", problem.slopes)
             )
         plan = hotforge.prepare_attention(**first, **options)
-        poisoned = torch.full_like(first["q"], math.nan)
-        facts = reference.check(hotforge.flash_attention(**first, **options, out=poisoned))
+        poisoned = torch.full_like(first["q"], math.nan, dtype=problem.dtype)
+        facts = check(hotforge.flash_attention(**first, **options, out=poisoned))
         calls = [functools.partial(hotforge.flash_attention, **inputs, **options) for inputs in copies]
         return Entry(calls, {**facts, "config": plan.config, "origin": plan.origin})
+
+    def drop_in() -> Entry:
+        """flash_attention takes no e4m3 Q. The drop-in call widens it, which is timed too."""
+        if config or problem.batch_invariant:
+            raise ValueError("an e4m3 Q goes through the drop-in call, which takes no pins")
+        calls = [functools.partial(flash_attn_varlen_func, **problem.varlen(inputs)) for inputs in copies]
+        return Entry(calls, {**check(calls[0]()), "origin": "drop-in"})
+
+    def flash_attention_3() -> Entry:
+        return checked([fa3.attention(**problem.varlen(inputs)) for inputs in copies], check)
 
     @functools.cache
     def heads_first() -> list[list[Any]]:
         everything = range(len(problem.keys))
-        dense = ([each["q"], *(problem.dense(each, name, everything) for name in "kv")] for each in copies)
+        q_shape = (len(everything), -1, problem.heads, problem.depth)
+        dense = (
+            [each["q"].view(q_shape), *(problem.dense(each, name, everything) for name in "kv")]
+            for each in copies
+        )
         return [[tensor.transpose(1, 2) for tensor in tensors] for tensors in dense]
 
-    def peer(backend: Any) -> Entry:
+    def sdpa(backend: Any) -> Entry:
         causal = problem.causal and problem.queries[0] > 1
-        calls = [functools.partial(_sdpa, backend, causal, *tensors) for tensors in heads_first()]
-        return Entry(calls, reference.check(calls[0]().transpose(1, 2)))
+        return checked([functools.partial(_sdpa, backend, causal, *each) for each in heads_first()], check)
 
-    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
-    # PyTorch's causal mask starts at the top left, which is the same only for a square or no mask at all.
-    same_mask = not problem.causal or problem.queries[0] in (1, problem.keys[0])
-    plain = not problem.window and problem.slopes is None
-    plain &= problem.kv_dtype == problem.dtype and not problem.batch_invariant
-    if problem.uniform and problem.layout != "ragged" and same_mask and plain:
-        entries |= {name: functools.partial(peer, backend) for name, backend in PEERS.items()}
-    return Trial(*problem.work(), entries)
+    narrow_q = problem.q_dtype != problem.dtype
+    entries: dict[str, Callable[[], Entry]] = {"hotforge": drop_in if narrow_q else ours}
+    if problem.q_dtype == problem.kv_dtype and problem.slopes is None and not problem.batch_invariant:
+        if problem.depth <= fa3.MAX_DEPTH:
+            entries["fa3"] = flash_attention_3
+        # PyTorch's causal mask starts at the top left, which is the same only for a square or no mask at all.
+        same_mask = not problem.window and (not problem.causal or problem.queries[0] in (1, problem.keys[0]))
+        if problem.uniform and same_mask and not narrow_q and problem.depth <= SDPA_MAX_DEPTH:
+            entries |= {name: functools.partial(sdpa, backend) for name, backend in SDPA.items()}
+    return Trial(flops, read + written, entries)

@@ -1,75 +1,68 @@
-"""The FP8 indexer. DeepGEMM is not installed with PyTorch, so its times come from peers.json."""
+"""The FP8 indexer: hotforge and DeepGEMM."""
 
 import functools
-import itertools
 import math
-import random
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import hotforge
-from bench.trial import Case, Entry, Trial, WrongResultError, copies_for
+from bench.batch import Batch, int32, offsets
+from bench.checks import error_share, sample
+from bench.peers import deep_gemm
+from bench.trial import Call, Case, Entry, Trial, WrongResultError, checked, copies_for
 
-KEYS = {"id", "op", "heads", "depth", "batch", "layout", "page", "mask"}
+KEYS = {"id", "op", "heads", "depth", "batch", "max_keys", "layout", "page", "mask"}
 E4M3 = torch.float8_e4m3fn
-CHECKED_TOKENS = 24
+CHECKED_TOKENS = 26
 # Of the RMS score.
 TOLERANCE = 0.005
 
 
-def _int32(values: Any) -> Any:
-    return torch.tensor(list(values), dtype=torch.int32)
-
-
-class Problem:
+class Problem(Batch):
     """A case's sizes, and random inputs for it."""
 
     def __init__(self, case: Case) -> None:
+        super().__init__(case)
         layout, mask = case.get("layout", "ragged"), case.get("mask", "none")
         if case.keys() - KEYS or layout not in ("ragged", "paged") or mask not in ("none", "causal"):
             raise ValueError(f"{case} has a key, layout or mask that this benchmark cannot build")
         self.heads, self.depth, self.causal = case["heads"], case["depth"], mask == "causal"
         self.page = case.get("page", 64) if layout == "paged" else 0
-        self.queries = [queries for count, queries, _ in case["batch"] for _ in range(count)]
-        self.keys = [keys for count, _, keys in case["batch"] for _ in range(count)]
-        # Each token's sequence, and how many of its keys the token sees.
-        self.tokens = [
-            (sequence, max(keys - later, 0) if self.causal else keys)
-            for sequence, (queries, keys) in enumerate(zip(self.queries, self.keys, strict=True))
-            for later in reversed(range(queries))
-        ]
+        self.sequences, self.seen = zip(*self.tokens(self.causal), strict=True)
 
     def work(self) -> tuple[int, int]:
         """FLOPs of the visible pairs, and bytes of the queries, the keys and the scores."""
-        pairs = sum(seen for _, seen in self.tokens)
-        rows = len(self.tokens) * self.heads + sum(self.keys)
+        pairs = sum(self.seen)
+        rows = len(self.seen) * self.heads + sum(self.keys)
         return 2 * pairs * self.heads * self.depth, rows * (self.depth + 4) + 4 * pairs
+
+    def _keys(self, rows: int) -> tuple[Any, Any]:
+        return torch.randn(rows, self.depth).to(E4M3), 1 + 0.1 * torch.randn(rows)
 
     def inputs(self) -> dict[str, Any]:
         """New tensors, as the keywords of hotforge.fp8_index."""
-        pages = [math.ceil(keys / max(self.page, 1)) for keys in self.keys]
-        rows = sum(pages) * max(self.page, 1)
-        k, k_s = torch.randn(rows, self.depth).to(E4M3), 1 + 0.1 * torch.randn(rows)
         result = {
-            "q": torch.randn(len(self.tokens), self.heads, self.depth).to(E4M3),
-            "q_s": torch.randn(len(self.tokens), self.heads),
-            "max_num_keys": max(self.keys),
+            "q": torch.randn(len(self.seen), self.heads, self.depth).to(E4M3),
+            "q_s": torch.randn(len(self.seen), self.heads),
+            "max_num_keys": self.max_keys,
             "causal": self.causal,
         }
-        if not self.page or len(set(self.queries)) > 1:
-            result["valid_length"] = _int32(itertools.accumulate(self.queries, initial=0))
+        if not self.page or not self.same_queries:
+            result["valid_length"] = offsets(self.queries)
         if not self.page:
-            offsets = _int32(itertools.accumulate(self.keys, initial=0))
-            return {**result, "k": k, "k_s": k_s, "cache_row_offsets": offsets}
-        packed = torch.cat([each.view(torch.uint8).view(sum(pages), -1) for each in (k, k_s)], 1)
-        table = torch.zeros(len(pages), max(pages), dtype=torch.int32)
-        table[torch.arange(max(pages)) < _int32(pages)[:, None]] = torch.randperm(sum(pages)).int()
+            k, k_s = self._keys(sum(self.keys))
+            return {**result, "k": k, "k_s": k_s, "cache_row_offsets": offsets(self.keys)}
+        table, pages = self.page_table(self.page)
+        packed = torch.cat(
+            [each.view(torch.uint8).view(pages, -1) for each in self._keys(pages * self.page)], 1
+        )
         cache = packed.view(-1, self.page, 1, self.depth + 4)
-        return {**result, "k": cache, "page_table": table, "key_lengths": _int32(self.keys)}
+        return {**result, "k": cache, "page_table": table, "key_lengths": int32(self.keys)}
 
     def exact_row(self, inputs: dict[str, Any], token: int) -> Any:
-        sequence, seen = self.tokens[token]
+        sequence, seen = self.sequences[token], self.seen[token]
         if self.page:
             pages = inputs["k"][inputs["page_table"][sequence]].flatten(1)
             k = pages[:, : self.page * self.depth].view(E4M3).double().reshape(-1, self.depth)
@@ -79,34 +72,62 @@ class Problem:
         dots = k[:seen].double() @ inputs["q"][token].double().T
         return dots.relu() @ inputs["q_s"][token].double() * k_s[:seen]
 
+    def visible(self) -> Any:
+        return torch.arange(self.max_keys) < int32(self.seen)[:, None]
+
     def check(self, inputs: dict[str, Any], out: Any) -> dict[str, float]:
-        """Gives the worst error in sampled rows, as a share of what is allowed."""
-        count = len(self.tokens)
-        visible = torch.arange(out.shape[1]) < _int32(seen for _, seen in self.tokens)[:, None]
+        visible = self.visible()
         if wrong := int((out.isfinite() != visible).sum()):
             raise WrongResultError(f"{wrong} of {out.numel()} scores are missing, or are outside the mask")
-        rows = sorted({0, count - 1, *random.Random(0).sample(range(count), min(CHECKED_TOKENS, count))})
+        rows = sample(CHECKED_TOKENS, len(self.seen))
         exact = torch.cat([self.exact_row(inputs, token) for token in rows])
-        worst = float(
-            (out[rows][visible[rows]] - exact).abs().max() / exact.square().mean().sqrt() / TOLERANCE
-        )
-        if not worst <= 1:
-            raise WrongResultError(f"a score has {worst:.1f} times the error allowed")
-        return {"error_share": round(worst, 3)}
+        allowed = TOLERANCE * exact.square().mean().sqrt()
+        return error_share((out[rows][visible[rows]] - exact).abs() / allowed, "a score")
+
+
+def _deep_gemm(problem: Problem, inputs: dict[str, Any]) -> Call:
+    q, weights, k, seen = inputs["q"], inputs["q_s"], inputs["k"], int32(problem.seen)
+    if problem.page:
+        q, seen = (each.unflatten(0, (len(problem.keys), -1)) for each in (q, seen))
+        return deep_gemm.paged(q, weights, k, inputs["page_table"], seen, problem.max_keys)
+    starts = inputs["cache_row_offsets"][int32(problem.sequences)]
+    return deep_gemm.ragged(q, weights, k, inputs["k_s"], starts, starts + seen)
+
+
+def _as_hotforge_lays_out(problem: Problem, scores: Any) -> Any:
+    """DeepGEMM's scores, counted from each sequence's first key, with -inf outside the mask."""
+    if not problem.page:
+        blocks = [rows.split(problem.keys, 1)[at] for at, rows in enumerate(scores.split(problem.queries))]
+        pad = torch.nn.functional.pad
+        scores = torch.cat([pad(block, (0, problem.max_keys - block.shape[1])) for block in blocks])
+    return scores.masked_fill(~problem.visible(), -math.inf)
+
+
+def _deep_gemm_takes(problem: Problem) -> bool:
+    decoding = problem.same_queries and problem.queries[0] in deep_gemm.PAGED_QUERIES
+    layout = not problem.page or (problem.page == deep_gemm.PAGE and decoding)
+    return layout and problem.heads in deep_gemm.HEADS and problem.depth == deep_gemm.DEPTH
 
 
 def build(case: Case, config: str | None) -> Trial:
     problem = Problem(case)
+    first = problem.inputs()
+    size = sum(first[name].nbytes for name in ("q", "k"))
+    copies = [first, *(problem.inputs() for _ in range(copies_for(size) - 1))]
 
     def ours() -> Entry:
-        first = problem.inputs()
-        size = sum(first[name].nbytes for name in ("q", "k"))
-        copies = [first, *(problem.inputs() for _ in range(copies_for(size) - 1))]
         plan = hotforge.prepare_fp8_index(**first, config=config)
-        poisoned = torch.full((len(problem.tokens), max(problem.keys)), math.nan)
+        poisoned = torch.full((len(problem.seen), problem.max_keys), math.nan)
         facts = problem.check(first, hotforge.fp8_index(**first, config=config, out=poisoned))
         # Each call allocates its result, as DeepGEMM's do.
         calls = [functools.partial(hotforge.fp8_index, **inputs, config=config) for inputs in copies]
         return Entry(calls, {**facts, "config": plan.config, "origin": plan.origin})
 
-    return Trial(*problem.work(), {"hotforge": ours})
+    def peer() -> Entry:
+        calls = [_deep_gemm(problem, inputs) for inputs in copies]
+        return checked(calls, lambda scores: problem.check(first, _as_hotforge_lays_out(problem, scores)))
+
+    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
+    if _deep_gemm_takes(problem):
+        entries["deepgemm"] = peer
+    return Trial(*problem.work(), entries)
