@@ -98,7 +98,8 @@ def main() -> int:
         tuning = merged["tuning"] = {
             "gpu": first["gpu"],
             "seed": options.seed,
-            "listed": {case["id"]: winner(first, case) for case in listed},
+            # Of the cases that share a bucket, only one is searched.
+            "listed": {case["id"]: winner(first, case) for case in listed if case["id"] in first["searches"]},
             "drawn": {
                 case["id"]: {
                     **winner(first, case),
