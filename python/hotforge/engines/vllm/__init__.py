@@ -21,15 +21,22 @@ def install(parts: frozenset[str]) -> None:
         logger.warning(message, " and ".join(RELEASES), vllm.__version__)
         return
 
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     # Executors call every class of worker through this wrapper, which forwards what it does not define.
     init_device = WorkerWrapperBase.init_device
 
     def init_device_and_join(wrapper: Any) -> None:
-        from hotforge.engines.vllm.worker import join
-
         init_device(wrapper)
-        join(wrapper.worker, parts)
+        if not current_platform.is_cuda():
+            logger.warning("hotforge stands aside: it needs an NVIDIA GPU")
+            return
+        # vLLM's back ends read the config as they are imported.
+        with set_current_vllm_config(wrapper.vllm_config):
+            from hotforge.engines.vllm.worker import join
+
+            join(wrapper.worker, parts)
 
     WorkerWrapperBase.init_device = init_device_and_join

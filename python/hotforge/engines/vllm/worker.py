@@ -6,7 +6,6 @@ from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention, MMEncoderAttention
-from vllm.platforms import current_platform
 
 from hotforge.engines.takeover import Takeover, gpu_obstacle
 from hotforge.engines.vllm import attention, indexer, logger
@@ -14,7 +13,7 @@ from hotforge.engines.vllm import attention, indexer, logger
 
 def join(worker: Any, parts: frozenset[str]) -> None:
     """For a worker that has its device, and no model yet."""
-    if obstacle := gpu_obstacle(worker.device) if current_platform.is_cuda() else "it needs an NVIDIA GPU":
+    if obstacle := gpu_obstacle(worker.device):
         logger.warning("hotforge stands aside: %s", obstacle)
         return
     takeover = Takeover(worker.device, logger)
