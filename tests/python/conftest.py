@@ -21,6 +21,8 @@ def stand_in(monkeypatch):
 
     plain.replace(monkeypatch, "flash_attention", plain.flash_attention)
     plain.replace(monkeypatch, "append_kv", plain.append_kv)
+    # It would refuse a mask's tensors for being on the CPU.
+    monkeypatch.setattr("hotforge._native.check_mask", lambda parts: None)
     yield from inference("cpu")
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from hotforge import InvalidArgumentError
+from hotforge import InvalidArgumentError, Mask
 from hotforge._dispatch import DEFAULTS, NATIVE
 
 
@@ -79,6 +79,15 @@ def check_attention(q, k, v, **options):
     check_rows(q, k, v, *map(options.get, INDICES.split()))
 
 
+def sequence_mask(mask, b, queries, keys):
+    """Of a tensor, or of the one Mask that the drop-in calls make."""
+    if not isinstance(mask, Mask):
+        return None if mask is None else mask[b % len(mask)]
+    assert mask._parts.words == ("|", "causal", "key_range", "-", "end")
+    causal = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    return causal | (torch.arange(keys) < mask._parts.inputs[0][b])
+
+
 def flash_attention(q, k, v, **options):
     """Stands in for the native function, on the CPU."""
     check_attention(q, k, v, **options)
@@ -120,7 +129,7 @@ def flash_attention(q, k, v, **options):
             start, cut = (0 if each is None else each[b] for each in (chunk_starts, first))
             options["chunk_start"] = start - cut
         values, sums = attend(
-            own_q, own_k, own_v, mask=None if mask is None else mask[b % len(mask)], **options
+            own_q, own_k, own_v, mask=sequence_mask(mask, b, len(own_q), len(own_k)), **options
         )
         own_out.copy_(values)
         own_lse.copy_(sums.T)

@@ -6,116 +6,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotforge import InvalidArgumentError, append_kv, flash_attention
-from hotforge._dispatch import DEFAULTS, NATIVE, check
+from hotforge import InvalidArgumentError
+from hotforge.compat._flash_launch import append_and_attend, attend
+from hotforge.compat._flash_options import (
+    E4M3,
+    add_further,
+    causal_where,
+    descale,
+    narrowed,
+    one_of,
+    refuse,
+    table_rows,
+    translate,
+)
+from hotforge.compat._flash_setup import (
+    FA2_AVAILABLE,
+    FA3_AVAILABLE,
+    _is_fa3_supported,
+    compile_flash_attn_varlen_func_from_specs,
+    fa_version_unsupported_reason,
+    get_scheduler_metadata,
+    is_fa_version_supported,
+)
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata"]
-
-_E4M3 = torch.float8_e4m3fn
-
-
-def _refuse(**arguments: object) -> None:
-    """Raises an error for the first argument that is not None."""
-    for name, value in arguments.items():
-        if value is not None:
-            shown = f"a tensor {list(value.shape)}" if isinstance(value, Tensor) else value
-            raise InvalidArgumentError(f"{name} is {shown}, and hotforge does not support it; leave it out")
-
-
-def _rows(tensor: Any) -> Any:
-    """FlashAttention copies a tensor whose last dimension is strided, where hotforge would refuse it."""
-    strided = isinstance(tensor, Tensor) and tensor.ndim > 0 and tensor.stride(-1) != 1
-    return tensor.contiguous() if strided else tensor
-
-
-def _one_of(name: str, value: Any, alias: str, other: Any) -> Any:
-    if value is not None and other is not None:
-        raise InvalidArgumentError(f"{name} and {alias} are both given; they mean the same, so drop one")
-    return other if value is None else value
-
-
-def _table_rows(table: Tensor, indices: Tensor) -> Tensor:
-    """An index outside the table gives a row that names no page."""
-    if table.ndim != 2 or indices.ndim != 1:
-        raise InvalidArgumentError(
-            f"page_table is {list(table.shape)} and cache_batch_idx is {list(indices.shape)}; "
-            "pass [rows, max_pages] and [B]"
-        )
-    return torch.nn.functional.pad(table, (0, 0, 0, 1), value=-1)[indices.clamp(-1, len(table))]
-
-
-def _descale(tensor: Any) -> Any:
-    return tensor.reshape(1, 1) if isinstance(tensor, Tensor) and tensor.shape in ((), (1,)) else tensor
-
-
-def _translate(
-    q: Tensor,
-    k: Tensor,
-    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
-    window_size: Sequence[int] | None,
-    attention_chunk: int,
-    num_splits: int,
-    options: dict[str, Any],
-) -> Tensor:
-    """Adds what the three calls share to `options`, and returns the q to use."""
-    if window_size is not None:
-        left, right = window_size
-        if left >= 0 or right >= 0:
-            options["window"] = (max(left, -1), max(right, -1))
-    if attention_chunk:
-        options["chunk"] = attention_chunk
-    # This is how vLLM and SGLang ask for it.
-    if num_splits == 1:
-        options["batch_invariant"] = True
-    # As in FlashAttention, a descale belongs to an e4m3 tensor and means nothing beside a 16-bit one.
-    if k.dtype == _E4M3:
-        q_descale, k_descale, options["v_descale"] = [_descale(each) for each in descales]
-        if q.dtype == _E4M3:
-            q = q.to(torch.bfloat16)
-            if q_descale is not None:
-                k_descale = q_descale if k_descale is None else q_descale * k_descale
-        options["k_descale"] = k_descale
-    return q
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling():
-        # This spares the usual call the microseconds of looking at every stride, and of passing keywords.
-        arguments = {**DEFAULTS["flash_attention"], "q": q, "k": k, "v": v, **options}
-        try:
-            return NATIVE["flash_attention"].call(tuple(arguments.values()))
-        except InvalidArgumentError:
-            pass
-    return flash_attention(_rows(q), _rows(k), _rows(v), **_with_rows(options))
-
-
-def _with_rows(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value if name == "out" else _rows(value) for name, value in options.items()}
-
-
-def _append(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, new: dict[str, Any], options: dict[str, Any]
-) -> Tensor:
-    """Appends with the arguments `new`, and brings attention's `options` up to date. Returns the q to use."""
-    for name in ("k", "v"):
-        if new[name] is None:
-            raise InvalidArgumentError(f"{name} is absent; to append, pass both k and v")
-    new |= {name: options[name] for name in ("kv_lengths", "slot_table", "page_table")}
-    q = _rows(q)
-    lengths = options["kv_lengths"] = q.new_empty(new["kv_lengths"].shape, dtype=torch.int32)
-    local = options["causal"] or "window" in options or "chunk" in options
-    if local or options["alibi_slopes"] is not None:
-        # Queries are placed back from the last key, so one goes with each key that is dropped.
-        new["out_q_lengths"] = options["q_lengths"] = torch.empty_like(lengths)
-        options["fill_out"] = True
-    if "rotary_cos" in new or "out_q_lengths" in new:
-        new["q"], new["q_offsets"] = q, options["q_offsets"]
-    if "rotary_cos" in new:
-        q = new["q_out"] = torch.empty_like(q)
-        new["q_same_position"] = not local
-    check("flash_attention", _with_rows({"q": q, "k": k_cache, "v": v_cache, **options}), before=lengths)
-    append_kv(k_cache=k_cache, v_cache=v_cache, out_lengths=lengths, **_with_rows(new))
-    return q
+__all__ = [
+    "FA2_AVAILABLE",
+    "FA3_AVAILABLE",
+    "_is_fa3_supported",
+    "compile_flash_attn_varlen_func_from_specs",
+    "fa_version_unsupported_reason",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+    "is_fa_version_supported",
+]
 
 
 def flash_attn_func(
@@ -128,8 +53,8 @@ def flash_attn_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Sequence[int] | None = (-1, -1),
-    attention_chunk: int = 0,
+    window_size: Sequence[int | None] | None = (-1, -1),
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     num_splits: int = 0,
     pack_gqa: bool | None = None,
@@ -144,28 +69,31 @@ def flash_attn_func(
     out: Tensor | None = None,
     return_softmax_lse: bool = False,
     fa_version: int | None = None,
+    **further: Any,
 ) -> Any:
     """Attention for q [B, Sq, H, D] and k, v [B, Sk, Hkv, D]. Returns out, or (out, lse [B, H, Sq])."""
     if qv is not None or dropout_p:
-        _refuse(qv=qv, dropout_p=dropout_p)
+        refuse(qv=qv, dropout_p=dropout_p)
     options = {
         "scale": softmax_scale,
         "causal": causal,
         "softcap": softcap,
         "alibi_slopes": alibi_slopes,
-        "sinks": _one_of("s_aux", s_aux, "sinks", sinks),
+        "sinks": one_of("s_aux", s_aux, "sinks", sinks),
         "out": out,
         "return_lse": return_attn_probs or return_softmax_lse,
     }
-    q = _translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
-    return _attend(q, k, v, options)
+    if further:
+        add_further(further, options)
+    q = translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
+    return attend(q, k, v, options)
 
 
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Tensor,
+    cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
@@ -177,8 +105,8 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: Sequence[int] | None = (-1, -1),
-    attention_chunk: int = 0,
+    window_size: Sequence[int | None] | None = (-1, -1),
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     num_splits: int = 0,
     pack_gqa: bool | None = None,
@@ -199,16 +127,31 @@ def flash_attn_varlen_func(
     cp_rank: int = 0,
     cp_tot_seqused_k: Tensor | None = None,
     scheduler_metadata: Tensor | None = None,
+    dynamic_causal: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    mask_mod: object = None,
+    aux_tensors: object = None,
+    only_qv: bool = False,
     fa_version: int | None = None,
     ver: int | None = None,
+    **further: Any,
 ) -> Any:
     """Attention for ragged q [total, H, D]. Returns out, or (out, lse [H, total]).
 
     k and v are ragged with `cu_seqlens_k`, or pages [pages, page, Hkv, D] with `block_table` and `seqused_k`.
+    `dynamic_causal` [B] replaces `causal` with a flag for each sequence. With `output_scale`, out is e4m3.
     """
-    if qv is not None or q_v is not None or dropout_p or cp_world_size != 1:
-        _refuse(qv=qv, q_v=q_v, dropout_p=dropout_p or None, cp_world_size=cp_world_size)
-    table = _one_of("block_table", block_table, "page_table", page_table)
+    if (
+        qv is not None
+        or q_v is not None
+        or only_qv
+        or mask_mod is not None
+        or dropout_p
+        or cp_world_size != 1
+    ):
+        refuse(qv=qv, q_v=q_v, only_qv=only_qv or None, mask_mod=mask_mod)
+        refuse(dropout_p=dropout_p or None, cp_world_size=cp_world_size)
+    table = one_of("block_table", block_table, "page_table", page_table)
     if table is not None and cu_seqlens_k is not None:
         # FlashAttention-2 gives a paged cache's lengths this way.
         seqused_k, cu_seqlens_k = cu_seqlens_k.diff() if seqused_k is None else seqused_k, None
@@ -224,12 +167,19 @@ def flash_attn_varlen_func(
         "causal": causal,
         "softcap": softcap,
         "alibi_slopes": alibi_slopes,
-        "sinks": _one_of("s_aux", s_aux, "sinks", sinks),
+        "sinks": one_of("s_aux", s_aux, "sinks", sinks),
         "out": out,
         "return_lse": return_attn_probs or return_softmax_lse,
     }
-    q = _translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
-    return _attend(q, k, v, options)
+    if further:
+        add_further(further, options)
+    if dynamic_causal is not None:
+        batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+        options |= {"causal": False, "mask": causal_where(dynamic_causal, batch)}
+    q = translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
+    if output_scale is not None:
+        return narrowed(attend(q, k, v, options | {"out": None}), output_scale, out)
+    return attend(q, k, v, options)
 
 
 def flash_attn_with_kvcache(
@@ -254,8 +204,8 @@ def flash_attn_with_kvcache(
     v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] | None = (-1, -1),
-    attention_chunk: int = 0,
+    window_size: Sequence[int | None] | None = (-1, -1),
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None,
@@ -264,6 +214,8 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
     *,
+    only_qv: bool = False,
+    max_seqlen_k: int | None = None,
     block_table: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     s_aux: Tensor | None = None,
@@ -271,6 +223,7 @@ def flash_attn_with_kvcache(
     out: Tensor | None = None,
     fa_version: int | None = None,
     ver: int | None = None,
+    **further: Any,
 ) -> Any:
     """Attention over a cache, after `k` and `v`, if given, are written into it at `cache_seqlens`.
 
@@ -278,15 +231,17 @@ def flash_attn_with_kvcache(
     [pages, page, Hkv, D] with `page_table`. `rotary_cos` and `rotary_sin` rotate `k` and a copy of `q`.
     Returns out, or (out, lse).
     """
-    if qv is not None:
-        _refuse(qv=qv)
-    page_table = _one_of("page_table", page_table, "block_table", block_table)
+    if qv is not None or only_qv:
+        refuse(qv=qv, only_qv=only_qv)
+    page_table = one_of("page_table", page_table, "block_table", block_table)
     if page_table is not None and cache_batch_idx is not None:
-        page_table, cache_batch_idx = _table_rows(page_table, cache_batch_idx), None
+        page_table, cache_batch_idx = table_rows(page_table, cache_batch_idx), None
 
     appending, rotating = k is not None or v is not None, rotary_cos is not None or rotary_sin is not None
     if rotating and not appending:
         raise InvalidArgumentError("rotary_cos or rotary_sin is given without k; pass the new k and v too")
+    if appending and (k is None or v is None):
+        raise InvalidArgumentError(f"{'k' if k is None else 'v'} is absent; to append, pass both k and v")
     if appending and cache_seqlens is None:
         raise InvalidArgumentError("cache_seqlens is absent; pass it, as k and v are written there")
     if not isinstance(cache_seqlens, Tensor):
@@ -307,39 +262,27 @@ def flash_attn_with_kvcache(
         "page_table": page_table,
         "first_keys": cache_leftpad,
         "max_queries": None if cu_seqlens_q is None else max_seqlen_q,
+        "max_keys": max_seqlen_k,
         "scale": softmax_scale,
         "causal": causal,
         "softcap": softcap,
         "alibi_slopes": alibi_slopes,
-        "sinks": _one_of("s_aux", s_aux, "sinks", sinks),
+        "sinks": one_of("s_aux", s_aux, "sinks", sinks),
         "out": out,
         "return_lse": return_softmax_lse,
     }
+    if further:
+        add_further(further, options)
     if attention_chunk:
         options["chunk_starts"] = cache_leftpad
     descales = (q_descale, k_descale, v_descale)
-    q = _translate(q, k_cache, descales, window_size, attention_chunk, num_splits, options)
-    if appending:
-        added: dict[str, Any] = {"k": k, "v": v, "new_key_offsets": cu_seqlens_k_new}
-        if k_cache.dtype == _E4M3 and getattr(k, "dtype", None) != _E4M3:
-            added |= {"k_descale": _descale(k_descale), "v_descale": _descale(v_descale)}
-        if rotating:
-            added |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-            added |= {"rotary_interleaved": rotary_interleaved, "rotary_positions": rotary_seqlens}
-        q = _append(q, k_cache, v_cache, added, options)
-    return _attend(q, k_cache, v_cache, options)
-
-
-def get_scheduler_metadata(
-    batch_size: int,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    num_heads_q: int,
-    num_heads_kv: int,
-    headdim: int,
-    cache_seqlens: Tensor,
-    *hints: object,
-    **named_hints: object,
-) -> Tensor:
-    """An empty tensor: hotforge's kernels share out their work as they run."""
-    return cache_seqlens.new_empty(0)
+    q = translate(q, k_cache, descales, window_size, attention_chunk, num_splits, options)
+    if not appending:
+        return attend(q, k_cache, v_cache, options)
+    added: dict[str, Any] = {"k": k, "v": v, "new_key_offsets": cu_seqlens_k_new}
+    if k_cache.dtype == E4M3 and getattr(k, "dtype", None) != E4M3:
+        added |= {"k_descale": descale(k_descale), "v_descale": descale(v_descale)}
+    if rotating:
+        added |= {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+        added |= {"rotary_interleaved": rotary_interleaved, "rotary_positions": rotary_seqlens}
+    return append_and_attend(q, k_cache, v_cache, added, options)
