@@ -36,13 +36,18 @@ MODELS = {
     "gpt_oss": {"sliding_window": 24, "num_local_experts": 2, "num_experts_per_tok": 2},
     # Its layers do not pass the window on.
     "phimoe": {"sliding_window": 24, "num_local_experts": 2},
+    "mimo_v2_flash": {
+        "v_head_dim": 32,
+        "layer_types": ["full_attention"] * 2,
+        "mlp_layer_types": ["dense"] * 2,
+    },
 }
 STEPS = 8
 
 
-def build(name, device):
+def build(name, device, **changes):
     """The same weights on eager attention in fp32 and bf16, and on hotforge in bf16."""
-    config = transformers.AutoConfig.for_model(name, **SIZES, **MODELS[name])
+    config = transformers.AutoConfig.for_model(name, **SIZES, **MODELS[name], **changes)
 
     def model(attention, dtype):
         options = {"attn_implementation": attention, "experts_implementation": "eager", "dtype": dtype}

@@ -1,4 +1,4 @@
-"""Refuses, as they load, the transformers models that hotforge cannot serve."""
+"""Refuses the transformers models, and the calls of their layers, that hotforge cannot serve."""
 
 import functools
 import inspect
@@ -43,7 +43,22 @@ def _check(model: Any, requested_attention: str | None, *args: Any, **keywords: 
     return _library_check(model, requested_attention, *args, **keywords)
 
 
-def check_models_on_load(name: str) -> None:
+def check_models_on_load(*names: str) -> None:
     """transformers asks nothing of a registered implementation, so its own check is wrapped."""
-    _names.add(name)
+    _names.update(names)
     PreTrainedModel.get_correct_attn_implementation = _check
+
+
+def refuse_unsupported(dropout: float, keywords: dict[str, Any], *more: str) -> None:
+    """`more` names the further keywords that must be absent."""
+    if dropout:
+        raise InvalidArgumentError(f"dropout is {dropout}, and hotforge has none; call model.eval()")
+    given = [
+        name for name in ("head_mask", "sinks", "block_indices", *more) if keywords.get(name) is not None
+    ]
+    if keywords.get("output_attentions"):
+        given.append("output_attentions")
+    if given:
+        raise InvalidArgumentError(
+            f'{given[0]} is given, and hotforge does not support it; use attn_implementation="eager"'
+        )

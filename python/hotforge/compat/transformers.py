@@ -7,20 +7,11 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hotforge import InvalidArgumentError, flash_attention
-from hotforge.compat._model_check import check_models_on_load
+from hotforge.compat._model_batching import batch_as_flash_attention_does, paged_attention
+from hotforge.compat._model_check import check_models_on_load, refuse_unsupported
 from hotforge.compat._model_mask import LazyMask, make_mask
 
 __all__ = ["register"]
-
-
-def _refuse_unsupported(others: dict[str, Any]) -> None:
-    given = [name for name in ("head_mask", "sinks", "block_indices") if others.get(name) is not None]
-    if others.get("output_attentions"):
-        given.append("output_attentions")
-    if given:
-        raise InvalidArgumentError(
-            f'{given[0]} is given, and hotforge does not support it; use attn_implementation="eager"'
-        )
 
 
 def _chosen(indices: Tensor, keys: int) -> Tensor:
@@ -71,9 +62,7 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] tensors, and returns [B, Sq, H, Dv] and no weights."""
-    if dropout:
-        raise InvalidArgumentError(f"dropout is {dropout}, and hotforge has none; call model.eval()")
-    _refuse_unsupported(others)
+    refuse_unsupported(dropout, others)
     # As in eager attention, a mask says everything. A layer's own flag and window may disagree with it.
     mask, causal, window, keys = attention_mask, False, None, key.shape[2]
     if mask is None:
@@ -114,7 +103,13 @@ def _attention(
 
 
 def register(name: str = "hotforge") -> None:
-    """Makes `attn_implementation=name` work. A model that it cannot serve is refused as it loads."""
+    """Makes `attn_implementation=name` work, in `generate_batch` too.
+
+    A model that it cannot serve is refused as it loads.
+    """
+    paged = f"paged|{name}"
     AttentionInterface.register(name, _attention)
     AttentionMaskInterface.register(name, make_mask)
-    check_models_on_load(name)
+    AttentionInterface.register(paged, paged_attention)
+    check_models_on_load(name, paged)
+    batch_as_flash_attention_does(name, paged)
