@@ -37,8 +37,8 @@ def paged_attention(
     """Takes a batch's tokens as [1, H, total, D], and returns [1, total, H, Dv] and no weights."""
     if cache is None:
         raise InvalidArgumentError(
-            "cache is absent, and a paged implementation serves only continuous batching; "
-            'drop "paged|" from attn_implementation'
+            "cache is absent: this is not continuous batching, or the model's layers do not pass it on; "
+            'drop "paged|" from attn_implementation, and call generate()'
         )
     batch["attention_mask"] = attention_mask
     refuse_unsupported(dropout, batch, "attention_mask", "position_bias", "indices")
