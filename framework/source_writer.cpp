@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
 namespace hotforge {
 namespace {
@@ -94,9 +93,9 @@ SourceWriter& SourceWriter::include(std::string_view header) {
   return *this;
 }
 
-SourceWriter& SourceWriter::wgmma(DType operands, std::initializer_list<WgmmaShape> shapes) {
+SourceWriter& SourceWriter::wgmma(DType operands, const std::set<WgmmaShape>& shapes) {
   std::string text = "#include \"templates/ptx/wgmma.cuh\"\nnamespace hotforge::ptx {\n";
-  for (const WgmmaShape shape : std::set<WgmmaShape>(shapes)) text += wgmma_definition(operands, shape);
+  for (const WgmmaShape shape : shapes) text += wgmma_definition(operands, shape);
   generate("generated/wgmma.cuh", text + "}\n");
   return *this;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <compare>
-#include <initializer_list>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,7 +44,7 @@ class SourceWriter {
 
   SourceWriter& include(std::string_view header);
   /// Defines ptx::WgmmaRun for each shape, on fp16, bf16 or e4m3 operands. Call it at most once.
-  SourceWriter& wgmma(DType operands, std::initializer_list<WgmmaShape> shapes);
+  SourceWriter& wgmma(DType operands, const std::set<WgmmaShape>& shapes);
   /// Defines `struct <type>` in the namespace `scope`, of the functor's fields and source. The included
   /// headers' names are visible to it. `<type>::from(const u64* words)` makes one from its fields' bits, a
   /// word each.

@@ -60,7 +60,7 @@ Call check(const Fp4GemvArgs& args) {
                   .residual = dtype_of(args.residual),
                   .epilogue = args.epilogue.digest(),
                   .tokens = tokens_for(m)},
-      .sizes = {args.constant_weights},
+      .sizes = sizes_for(m, args.constant_weights),
       .empty = m == 0 || n == 0};
 }
 

@@ -86,6 +86,7 @@ Config fitted(const GemvProblem& problem, const Gpu& gpu, const Config& pins, in
 }
 
 std::vector<Config> candidates(const GemvProblem& problem, const Gpu& gpu, const Config& pins) {
+  if (is_outclassed(problem, pins)) return {};
   constexpr std::size_t kConsidered = 20;
   constexpr std::size_t kKept = 4;
   const int fewest =
@@ -162,6 +163,7 @@ const hotforge::gemv::GemvFamily hotforge::gemv::kMma{
     .kernel = {"templates/fp4_gemv/mma/kernel.cuh", "hotforge::gemv::mma", "fp4_gemv_mma"},
     .settings = mma::kSettings,
     .architectures = {"cp.async", 80},
+    .role = Role::rival,
     .obstacle = [](const GemvProblem& problem) -> std::string {
       return problem.variant.k == 0 ? "K is 0" : "";
     },

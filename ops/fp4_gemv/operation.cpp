@@ -51,6 +51,10 @@ void write_epilogue(const P& problem, SourceWriter& writer) {
   writer.type("Epilogue", fmt::format("Chain<{}>", chain));
 }
 
+void reorder(const P& problem, std::vector<const GemvFamily*>& families) {
+  if (problem.sizes.rows > 0) families = {&kWgmma, &kTiled, &kMma, &kWarp};
+}
+
 std::string warning(const P& problem, const Config& /*pins*/, const Selection& /*selection*/) {
   if (!problem.variant.unaligned) return {};
   return "fp4_gemv reads a byte at a time, as the rows of a, packed or scales are not aligned; start each "
@@ -112,17 +116,18 @@ const Declared<P>& kOperation = declare<P>({
         {kNoKey,      &Variant::epilogue,  {},               0,             " epilogue={:016x}"},
         {kNoKey,      &Variant::tokens,    {},               1,             always(" m={}"),     "kTokens",    Serves::any}},
     .scenario = {{"m", &P::m, {0, kMaxM}, 1}, {"constant_weights", &P::constant_weights}},
-    .axes = {{"constant_weights", &Sizes::constant_weights}},
+    .axes = {{"constant_weights", &Sizes::constant_weights}, {"rows", &Sizes::rows, kOmitZero}},
     .limits = limit_on("m", 1 << 20),
-    .families = {&kMma, &kWarp},
+    .families = {&kMma, &kWarp, &kWgmma, &kTiled},
     .check = check,
     .problem = problem_of,
-    .sizes = [](const P& problem) { return Sizes{problem.constant_weights}; },
+    .sizes = [](const P& problem) { return sizes_for(problem.m, problem.constant_weights); },
     .work = work_of,
     .test_inputs = make_test_inputs,
     .read = read_case,
     .write = write_case,
     .traits = write_epilogue,
+    .reorder = reorder,
     .warning = warning,
     .model = add_cases,
 });

@@ -39,7 +39,13 @@ constexpr int tokens_for(std::int64_t m) {
 
 struct Sizes {
   bool constant_weights = false;
+  /// M, or 0 up to kMaxTokens, where the variant tells it.
+  std::int64_t rows = 0;
 };
+
+constexpr Sizes sizes_for(std::int64_t m, bool constant_weights) {
+  return {constant_weights, m > kMaxTokens ? m : 0};
+}
 
 struct Call {
   const Fp4GemvArgs& args;
@@ -63,7 +69,7 @@ struct GemvProblem {
 using GemvFamily = Family<GemvProblem>;
 
 extern const Declared<GemvProblem>& kOperation;
-extern const GemvFamily kMma, kWarp;
+extern const GemvFamily kMma, kWarp, kWgmma, kTiled;
 
 Call check(const Fp4GemvArgs& args);
 Work work_of(const GemvProblem& problem);
@@ -71,6 +77,13 @@ void make_test_inputs(const GemvProblem& problem, Fp4GemvArgs args, TestData& da
 
 /// For all of a call's tokens.
 Params params_of(const Fp4GemvArgs& args);
+
+/// A GEMV passes over the weights once for every kMaxTokens rows. With many, it is no match for a GEMM, and a
+/// search would spend seconds on it.
+inline bool is_outclassed(const GemvProblem& problem, const Config& pins) {
+  const Variant& v = problem.variant;
+  return problem.sizes.rows > 2 * kMaxTokens && pins.empty() && !v.unaligned && v.k > 0;
+}
 
 /// Calls launch(tiles) with the parameters narrowed to each run of at most `most_tiles` tiles of tokens.
 template <class Launch>

@@ -8,6 +8,11 @@ namespace {
 
 const Setting kSettings[] = {{"warps", &Settings::warps, {1, 16}, "4"}};
 
+std::vector<Config> candidates(const GemvProblem& problem, const Gpu& gpu, const Config& pins) {
+  if (gpu.arch >= 80 && is_outclassed(problem, pins)) return {};
+  return {defaults_of(kSettings)};
+}
+
 Launch<Call> load(const GemvProblem& problem, const Gpu& /*gpu*/, const Config& config,
                   const driver::Module& module) {
   const unsigned warps = read_settings<Settings>(kSettings, config).warps;
@@ -28,5 +33,6 @@ const hotforge::gemv::GemvFamily hotforge::gemv::kWarp{
     .kernel = {"templates/fp4_gemv/warp/kernel.cuh", "hotforge::gemv::warp", "fp4_gemv_warp"},
     .settings = warp::kSettings,
     .role = Role::rival,
+    .candidates = warp::candidates,
     .load = warp::load,
 };

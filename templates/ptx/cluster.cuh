@@ -11,6 +11,11 @@ HF_INLINE u32 add_acquire(u32* counter, u32 value) {
   return value;
 }
 
+HF_INLINE u32 add_acquire_release(u32* counter, u32 value) {
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;" : "+r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 HF_INLINE u32 load_acquire(const u32* counter) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");

@@ -30,6 +30,21 @@ class Barrier {
         : "memory");
   }
 
+  /// One arrival for a converged warp, on this barrier in each of a cluster's blocks.
+  HF_INLINE void arrive_in_blocks(u32 blocks) {
+    asm volatile(
+        "{\n"
+        ".reg .pred p;\n"
+        ".reg .u32 remote;\n"
+        "setp.lt.u32 p, %1, %2;\n"
+        "@p mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
+        "}"
+        :
+        : "r"(address()), "r"(threadIdx.x % 32), "r"(blocks)
+        : "memory");
+  }
+
   /// Arrives, and has the phase also wait for exactly so many bytes of TMA copies.
   HF_INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"

@@ -35,6 +35,23 @@ HF_INLINE void copy_async_small(u32 to, const void* from, bool present) {
                : "memory");
 }
 
+/// Any of those sizes, from rows that are read from end to end. DRAM serves long reads best, so L2 fetches
+/// ahead.
+template <int kBytes>
+HF_INLINE void copy_streaming(u32 to, const void* from, bool present) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(to), "l"(from), "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
+                 :
+                 : "r"(to), "l"(from), "n"(kBytes), "r"(present ? kBytes : 0)
+                 : "memory");
+  }
+}
+
 /// The same for a float, prefetching its cache line. An L2 policy would risk an illegal instruction.
 HF_INLINE void copy_float(u32 to, const float* from, bool present) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"

@@ -26,6 +26,26 @@ HF_INLINE void tma_load(u32 to, const TensorMap& map, Barrier& full, int x, int 
       : "memory");
 }
 
+/// The box, and its count of bytes, go to the same places in each of a cluster's `kBlocks` blocks.
+template <int kBlocks = 1>
+HF_INLINE void tma_load(u32 to, const TensorMap& map, Barrier& full, int x, int y) {
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
+        "[%2];"
+        :
+        : "r"(to), "l"(&map), "r"(full.address()), "r"(x), "r"(y)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%3, %4}], [%2], %5;"
+        :
+        : "r"(to), "l"(&map), "r"(full.address()), "r"(x), "r"(y), "h"(static_cast<u16>((1 << kBlocks) - 1))
+        : "memory");
+  }
+}
+
 /// Brings one box into L2.
 HF_INLINE void tma_prefetch(const TensorMap& map, int x, int y, int z, int w, int v) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"

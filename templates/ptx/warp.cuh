@@ -16,6 +16,12 @@ HF_INLINE u32 fresh_lane() {
   return lane % 32;
 }
 
+/// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
+HF_INLINE int kept(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// Tells the compiler that every lane holds the same value, so that it can live in a uniform register.
 template <class T>
 HF_INLINE T uniform(T value) {

@@ -70,6 +70,18 @@ HF_INLINE u32 blend(u32 a, u32 b) {
 #endif
 }
 
+/// Each hexadecimal digit of `picks` chooses one of the eight bytes of `a` and `b`.
+HF_INLINE u32 permute_bytes(u32 a, u32 b, u32 picks) {
+#ifdef __CUDACC__
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(picks));
+  return a;
+#else
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((u64{b} << 32 | a) >> (picks >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return result;
+#endif
+}
+
 /// Decodes the e4m3 scales in bytes 0 and 2, dropping their signs, into factors for decode_word.
 template <class T>
 HF_INLINE u32 decode_scales(u32 bytes) {
@@ -123,6 +135,22 @@ HF_INLINE Octet in_decoded_order(const Octet& x) {
 struct alignas(8) BlockCodes {
   u32 words[2];
 };
+
+HF_INLINE constexpr u32 picks_for(int byte) { return 0x4400 + 0x1111 * byte; }
+
+/// Decodes the picked byte of each word under one broadcast scale, as two pairs in the order of K. That takes
+/// a third more instructions than decode_word.
+template <class T>
+HF_INLINE void decode_bytes(BlockCodes codes, u32 picks, u32 scale, u32& first, u32& second) {
+  // Each half has its byte twice: one copy gives the signs, and the other the magnitudes.
+  const u32 twice = permute_bytes(codes.words[0], codes.words[1], picks);
+  constexpr bool kHalf = kSame<T, Half>;
+  const u32 high = kHalf ? blend<0x80008000>(twice, twice << 5) : blend<0x88008800>(twice, twice << 2);
+  const u32 low = kHalf ? blend<0x80008000>(twice << 4, twice << 9) : high << 4;
+  constexpr u32 kBits = kHalf ? 0x8E008E00 : 0x81C081C0;
+  first = multiply_pair<T>(permute_bytes(low, high, 0x5410) & kBits, scale);
+  second = multiply_pair<T>(permute_bytes(low, high, 0x7632) & kBits, scale);
+}
 
 /// Reads a T from memory that is aligned to kAlignment bytes, which may be less than T asks for.
 template <class T, int kAlignment>

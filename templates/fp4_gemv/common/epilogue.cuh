@@ -48,9 +48,17 @@ constexpr bool kReplacesStore = false;
 template <class F>
 constexpr bool kReplacesStore<Custom<F>> = Custom<F>::kStores;
 
-/// `Output` is void for a call without `out`.
-template <class Output, class... Steps>
+template <class Step>
+constexpr bool kCustom = false;
+template <class F>
+constexpr bool kCustom<Custom<F>> = true;
+
+/// `Out` is void for a call without `out`.
+template <class Out, class... Steps>
 struct Chain {
+  using Output = Out;
+  /// Whether apply() only reads, and so may be called for an element again.
+  static constexpr bool kPure = !(kCustom<Steps> || ...);
   static constexpr bool kStored = (kReplacesStore<Steps> || ...);
   static_assert(kStored || !kSame<Output, void>, "out is absent, so the epilogue must define store");
 
@@ -59,8 +67,13 @@ struct Chain {
     return p.global_scale.data == nullptr ? p.multiplier : p.multiplier * *p.global_scale.row<float>(n);
   }
 
-  HF_INLINE static void finish(const Params& p, int m, int n, float value) {
+  HF_INLINE static float apply(const Params& p, int m, int n, float value) {
     ((value = Steps::apply(p, m, n, value)), ...);
+    return value;
+  }
+
+  HF_INLINE static void finish(const Params& p, int m, int n, float value) {
+    value = apply(p, m, n, value);
     if constexpr (!kStored) p.out.row<Output>(m)[n] = Output(value);
   }
 };

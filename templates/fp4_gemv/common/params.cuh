@@ -35,9 +35,9 @@ struct Params {
   int first_token;
   int end_token;
   bool constant_weights;
-  /// The mma family's: the rows from one of a block's tiles to its next, and [split][token][N] sums where K
-  /// is split.
+  /// The mma family's: the rows from one of a block's tiles to its next.
   int row_step;
+  /// The sums of each part, where K is split.
   float* partials;
   u64 functor[kFunctorWords];
 };

@@ -15,23 +15,13 @@ constexpr Layout kLayout = layout_of(T::kSettings, T::kTokens, T::kK);
 template <int kBytes>
 HF_INLINE void copy(u8* to, const u8* from, bool present) {
   if constexpr (kBytes == 16) {
-    // The rest of the 256 bytes are the next warps', and DRAM serves one long read best.
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
-                 :
-                 : "r"(ptx::shared_address(to)), "l"(from), "r"(present ? 16 : 0)
-                 : "memory");
+    ptx::copy_streaming<16>(ptx::shared_address(to), from, present);
   } else if constexpr (kBytes >= 4) {
     ptx::copy_async_small<kBytes>(ptx::shared_address(to), from, present);
   } else {
     using Piece = Select<kBytes == 2, u16, u8>;
     *reinterpret_cast<Piece*>(to) = present ? *reinterpret_cast<const Piece*>(from) : 0;
   }
-}
-
-/// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
-HF_INLINE int kept(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
 }
 
 /// Which slab of K is a warp's i-th. Neighbouring warps read neighbouring memory.
@@ -46,8 +36,8 @@ template <class T, int kRows, int kSlabBytes, int kRowBytes, int kLeastPiece, in
 class SlabCopier {
  public:
   HF_INLINE SlabCopier(const Matrix& from, int first_row, int slab)
-      : top_(kept(ptx::lane() / kAcross)),
-        offset_(kept(kOffset(top(), left()))),
+      : top_(ptx::kept(ptx::lane() / kAcross)),
+        offset_(ptx::kept(kOffset(top(), left()))),
         source_(from.row(first_row + top()) + (slab * kSlabBytes + left())) {}
 
   /// Rows from `rows` on, and bytes past the end of a row, become zeros.

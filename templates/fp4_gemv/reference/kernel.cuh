@@ -13,15 +13,14 @@ struct Kernel : LaunchBounds<32> {
     const int m = kReversed ? p.end_token - 1 - blockIdx.z : p.first_token + blockIdx.z;
     const int n = kReversed ? T::kN - 1 - blockIdx.x : blockIdx.x;
     double sum = 0;
-    for (int block = ptx::lane(); block < T::kK / kBlock; block += 32) {
-      double dot = 0;
-      for (int k = block * kBlock; k < (block + 1) * kBlock; ++k) {
-        const int code = p.packed.row(n)[k / 2] >> k % 2 * 4 & 15;
+    for (int byte = ptx::lane(); byte < T::kK / 2; byte += 32) {
+      const float scale = fabsf(p.scales.row<E4M3>(n)[2 * byte / kBlock]);
+      for (int half = 0; half < 2; ++half) {
+        const int code = p.packed.row(n)[byte] >> 4 * half & 15;
         const float size = 0.5F * static_cast<float>(0xC8643210 >> code % 8 * 4 & 15);
-        dot += static_cast<double>(code < 8 ? size : -size) *
-               static_cast<float>(p.a.row<typename T::Element>(m)[k]);
+        // A term has at most 17 significant bits, so fp32 holds it exactly.
+        sum += (code < 8 ? size : -size) * scale * p.a.row<typename T::Element>(m)[2 * byte + half];
       }
-      sum += dot * fabsf(p.scales.row<E4M3>(n)[block]);
     }
     for (int other = 16; other > 0; other /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, other);
     if (ptx::lane() == 0) T::Epilogue::finish(p, m, n, static_cast<float>(sum * T::Epilogue::scale(p, n)));
