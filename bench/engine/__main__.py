@@ -13,6 +13,8 @@ from bench import BUILD
 from bench.engine import check, models, shadow, speed
 from bench.engine.server import Server
 
+_OWN = (*models.MODELS, *models.CHECKPOINTS)
+
 
 def _option(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
@@ -27,9 +29,7 @@ def _option(text: str) -> tuple[str, Any]:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 -m bench.engine", description=__doc__)
     parser.add_argument("task", choices=("speed", "check"))
-    parser.add_argument(
-        "model", help=f"a checkpoint, or for random weights one of {', '.join(models.MODELS)}"
-    )
+    parser.add_argument("model", help=f"a checkpoint, or for random weights one of {', '.join(_OWN)}")
     parser.add_argument("options", nargs="*", type=_option, metavar="NAME=JSON", help="arguments of vllm.LLM")
     parser.add_argument("--layers", type=int, default=8, help="of a model with random weights (8)")
     parser.add_argument(
@@ -50,8 +50,13 @@ def _options(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         options |= {"kv_cache_memory_bytes": int(arguments.cache_gib * 2**30), "gpu_memory_utilization": 0.05}
     if arguments.model in models.MODELS:
         models.write_config(arguments.model, arguments.layers, folder)
-        options |= {"model": str(folder), "load_format": "dummy", "skip_tokenizer_init": True}
-        options |= {"max_model_len": 32768}
+        options["load_format"] = "dummy"
+    if arguments.model in models.CHECKPOINTS:
+        from bench.engine import checkpoint
+
+        checkpoint.write(arguments.model, arguments.layers, folder)
+    if arguments.model in _OWN:
+        options |= {"model": str(folder), "skip_tokenizer_init": True, "max_model_len": 32768}
     return options | dict(arguments.options)
 
 
@@ -74,7 +79,7 @@ def main() -> int:
         else:
             ours = start(plugin | {shadow.VARIABLE: "1"})
             stock = None if arguments.calls_only else start({"HOTFORGE_ENABLE": ""})
-            batches = check.token_batches() if arguments.model in models.MODELS else check.text_batches()
+            batches = check.token_batches() if arguments.model in _OWN else check.text_batches()
             results = check.check(ours, stock, batches)
             print(json.dumps(results), flush=True)
         if arguments.results:

@@ -74,6 +74,7 @@ def check(ours: Server, stock: Server | None, batches: list[list[Prompt]]) -> di
     }
     result = {
         "calls": calls,
+        "nvfp4_layers": ours.probe("nvfp4_layers_taken"),
         "compiled_at_start": compiled,
         "compiled_later": ours.probe("kernels_compiled") - compiled,
         "texts": {"compared": len(gaps), "forked": len(forks), "widest_gap": max(forks, default=0)},
@@ -84,6 +85,7 @@ def check(ours: Server, stock: Server | None, batches: list[list[Prompt]]) -> di
         "the plugin took no call": not calls,
         "a call disagrees with vLLM's kernel": any(each["error"] > CALL_TOLERANCE for each in calls.values()),
         "a text forks where there is no near tie": max(forks, default=0) > NEAR_TIE,
+        "a first token's log-probability differs": max(drifts) > NEAR_TIE,
         "a kernel was compiled after start-up": result["compiled_later"],
     }
     return result | {"faults": [fault for fault, found in faults.items() if found]}

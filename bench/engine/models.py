@@ -6,7 +6,7 @@ from typing import Any
 
 Config = dict[str, Any]
 
-_COMMON: Config = {
+COMMON: Config = {
     "vocab_size": 32000,
     "max_position_embeddings": 40960,
     "rms_norm_eps": 1e-6,
@@ -68,8 +68,12 @@ MODELS: dict[str, Config] = {
 }
 
 
+# Small models with written weights: checkpoint.py.
+CHECKPOINTS = ("nvfp4-modelopt", "nvfp4-compressed-tensors")
+
+
 def write_config(name: str, layers: int, folder: Path) -> None:
-    config = _COMMON | MODELS[name] | {"num_hidden_layers": layers}
+    config = COMMON | MODELS[name] | {"num_hidden_layers": layers}
     if "sliding_window" in config:
         config["layer_types"] = [("sliding_attention", "full_attention")[i % 2] for i in range(layers)]
         config["mlp_only_layers"] = list(range(layers))

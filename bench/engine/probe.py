@@ -33,6 +33,12 @@ class Probe:
                 weight.data.fill_(1.5 if re.search("[qk]_norm", name) else 1)
             elif name.endswith("weight") and weight.dtype == torch.bfloat16:
                 weight.data.normal_(0, 1 if "embed" in name else weight.shape[1] ** -0.5, generator=generator)
+            elif name.endswith("weight") and weight.dtype in (torch.uint8, torch.int32):
+                # Zeros would draw less power, and so run at a higher clock.
+                weight.data.view(torch.uint8).random_(generator=generator)
+
+    def nvfp4_layers_taken(self) -> int:
+        return sum(getattr(each, "runs_on_hotforge", False) for each in self.get_model().modules())
 
     def kernels_compiled(self) -> int:
         import hotforge

@@ -71,8 +71,10 @@ void expect_reference_answer(const GemvProblem& problem, const Fp4GemvArgs& args
   if (args.epilogue) module.kernel("fp4_gemv_coarsen").launch({{1024, 1, 1}, 256}, setup.stream, &all);
   run(kReference.kernel.entry);
   if (args.out) {
+    // Tensor cores truncate, so along one accumulator the error grows with K, not with its root.
+    const float summation = kSummationError * std::max(1.0F, static_cast<float>(problem.variant.k) / 4096);
     const float subnormal = args.out.dtype == DType::f16 ? 0x1p-25F : 0;
-    data.expect("out", args.out, exact.out, {unit_roundoff(args.out.dtype), 0, kSummationError + subnormal});
+    data.expect("out", args.out, exact.out, {unit_roundoff(args.out.dtype), 0, summation + subnormal});
   }
 
   std::vector<std::function<Verdict()>> checks;

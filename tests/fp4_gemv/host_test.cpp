@@ -145,16 +145,23 @@ RC_GTEST_PROP(CaseKeys, SignaturesDifferWhereKeysDo, ()) {
   }
 }
 
-RC_GTEST_PROP(Candidates, AreFewAndHoldBothFamiliesForAnyShape, ()) {
+RC_GTEST_PROP(Candidates, AreFewAndSuitTheRowsForAnyShape, ()) {
   const auto size = [](int most) {
     return *rc::gen::resize(100, rc::gen::inRange(1, 2 << *rc::gen::inRange(0, most)));
   };
-  const auto problem = problem_of({{"m", size(6)}, {"n", size(18)}, {"k", 16 * size(16)}});
+  const int m = size(15);
+  const auto problem = problem_of({{"m", m}, {"n", size(18)}, {"k", 16 * size(16)}});
   for (const auto& [name, gpu] : known_gpus()) {
     const std::vector<Config> candidates = problem->select(gpu, {}).candidates;
-    RC_ASSERT(candidates.size() <= 10U);
-    RC_ASSERT(candidates.front().word("family") == "mma");
-    RC_ASSERT(candidates.back().word("family") == "warp");
+    RC_ASSERT(candidates.size() <= 14U);
+    const auto offers = [&](std::string_view family) {
+      return std::ranges::any_of(candidates,
+                                 [&](const Config& each) { return each.word("family") == family; });
+    };
+    RC_ASSERT(candidates.front().word("family") == (m <= 16 ? "mma" : gpu.arch == 90 ? "wgmma" : "tiled"));
+    // Families compete on both sides of the handover.
+    RC_ASSERT(offers("mma") == (m <= 32));
+    RC_ASSERT(offers("wgmma") == (m > 8 && gpu.arch == 90));
     for (const Config& config : candidates)
       RC_ASSERT(problem->select(gpu, config).candidates == std::vector{config});
   }
@@ -165,8 +172,9 @@ TEST(Pins, ImpossibleOnesSayWhy) {
   const auto reason = [&](const char* pins) {
     return refusal([&] { (void)problem->select(known_gpu("h100"), Config(pins)); });
   };
-  EXPECT_THAT(reason("splits=1"), HasSubstr("shared memory"));
+  EXPECT_THAT(reason("family=mma splits=1"), HasSubstr("shared memory"));
   EXPECT_THAT(reason("family=mma warps=0"), HasSubstr("warps is 0"));
+  EXPECT_THAT(reason("family=wgmma bm=256 bn=256 bk=64"), HasSubstr("registers"));
   EXPECT_THAT(reason("stages=99"), HasSubstr("stages is 99"));
 }
 
@@ -178,7 +186,8 @@ jit::Compiled compiled(const Problem& problem, const Gpu& gpu, const Config& con
 TEST(Compile, EveryCandidateForAnH100IsFreeOfSpills) {
   const Gpu& gpu = known_gpu("h100");
   for (const Json& shape : {Json{{"m", 1}, {"n", 4096}, {"k", 14336}},
-                            Json{{"m", 16}, {"n", 2880}, {"k", 2880}, {"dtype", "fp16"}}}) {
+                            Json{{"m", 16}, {"n", 2880}, {"k", 2880}, {"dtype", "fp16"}},
+                            Json{{"m", 2000}, {"n", 4096}, {"k", 4096}, {"bias", "bf16"}}}) {
     const auto problem = problem_of(shape);
     for (const Config& config : problem->select(gpu, {}).candidates) {
       const jit::Compiled result = compiled(*problem, gpu, config);
@@ -190,7 +199,8 @@ TEST(Compile, EveryCandidateForAnH100IsFreeOfSpills) {
   }
 }
 
-TEST(Compile, BothFamiliesServeEveryTarget) {
+TEST(Compile, FamiliesServeEveryTarget) {
+  const auto many = problem_of({{"m", 1000}, {"n", 4096}, {"k", 2880}});
   const auto problem =
       problem_of({{"m", 4}, {"n", 1000}, {"k", 720}, {"bias", "bf16"}, {"silu", true}, {"residual", "fp32"}});
   for (const char* name : {"a100", "l40s", "b200", "rtx5090"}) {
@@ -198,6 +208,8 @@ TEST(Compile, BothFamiliesServeEveryTarget) {
     for (const Config& config : {candidates.front(), candidates.back()})
       EXPECT_EQ(compiled(*problem, known_gpu(name), config).report.flaw(), "")
           << name << " " << config.text();
+    const Config tiled = many->select(known_gpu(name), {}).candidates.front();
+    EXPECT_EQ(compiled(*many, known_gpu(name), tiled).report.flaw(), "") << name << " " << tiled.text();
   }
 }
 
@@ -228,14 +240,14 @@ TEST_F(Launches, NewValuesAndTokenCountsCompileNothing) {
   args.epilogue =
       Functor("gain", "float apply(int, int, float v) const { return gain * v; }").bind("gain", 2.0F);
   fp4_gemv(args, nullptr, options);
-  Fp4GemvArgs other = call(100);
+  Fp4GemvArgs other = call(16);
   other.epilogue = Functor(args.epilogue).bind("gain", 3.0F);
   other.global_scale = tensor(DType::f32, {40});
   other.constant_weights = true;
   fp4_gemv(other, nullptr, options);
   EXPECT_EQ(runtime.counters().compiles, 1U);
   const fake::Launch last = fake::record().launches.back();
-  EXPECT_EQ(last.grid.blocks[2], 7U);
+  EXPECT_EQ(last.params_as<Params>().end_token, 16);
   EXPECT_TRUE(last.grid.programmatic);
   EXPECT_EQ(last.params_as<Params>().functor[0], bit_cast<u32>(3.0F));
   EXPECT_TRUE(last.params_as<Params>().constant_weights);

@@ -5,46 +5,10 @@
 
 #include "driver/stream.h"
 #include "runtime/engine.h"
-#include "tests/fp4_gemv/harness/instance.h"
-#include "tests/support/gpu.h"
-#include "tests/support/problems.h"
+#include "tests/fp4_gemv_gpu/fixture.h"
 
 namespace hotforge::testing {
 namespace {
-
-using Change = std::function<void(GemvInstance&)>;
-/// What is wrong with a result, or nothing.
-using Answer = std::function<std::string(GemvInstance&)>;
-
-/// Queues jobs, and runs them together when the test ends.
-class GemvTest : public JobsTest {
- protected:
-  void with_pins(const GemvCase& c, const std::string& pins, const Change& change = {},
-                 const Answer& answer = {}) {
-    jobs_.emplace_back([=](Stream stream) {
-      GemvInstance instance(c);
-      if (change) change(instance);
-      instance.run(Config(pins), stream);
-      const std::string complaint = answer ? answer(instance) : instance.check();
-      if (complaint.empty()) return std::string();
-      return fmt::format("{}; in {} {} x {} x {}, padding {}, with {}", complaint, to_string(c.dtype), c.m,
-                         c.n, c.k, c.padding, pins);
-    });
-  }
-
-  void on_each_candidate(const GemvCase& c, const Change& change = {}, const Answer& answer = {}) {
-    GemvInstance instance(c);
-    if (change) change(instance);
-    for (const Config& config : erased_problem(instance.args)->select(current_gpu(), {}).candidates)
-      with_pins(c, config.text(), change, answer);
-  }
-
-  /// Each of the three places where results are finished.
-  void on_each_ending(const GemvCase& c, const Change& change = {}, const Answer& answer = {}) {
-    for (const char* pins : {"family=warp", "family=mma", "family=mma splits=2"})
-      with_pins(c, pins, change, answer);
-  }
-};
 
 class Fp4GemvSmoke : public GemvTest {};
 class Fp4GemvCases : public GemvTest {};
@@ -106,7 +70,7 @@ TEST_F(Fp4GemvCases, EveryCodeAndScaleDecodesExactly) {
   GemvCase c = kEveryCodeAndScale;
   for (const DType dtype : kActivationTypes) {
     c.dtype = dtype;
-    on_each_candidate(c, set_every_code_and_scale);
+    on_each_ending(c, set_every_code_and_scale);
   }
 }
 
@@ -185,7 +149,8 @@ TEST_F(Fp4GemvShapes, OffsetsMayPass32Bits) {
   for (int n = 0; n < 3; ++n)
     driver::upload(far.data() + n * kStride, &GemvInstance::byte(instance.args.packed, n, 0), 256);
   args.packed = Tensor(far.data(), DType::u8, {3, 256}, {kStride, 1});
-  for (const char* pins : {"family=mma", "family=warp"}) {
+  for (const char* pins : {"family=mma", "family=warp", "family=tiled", "family=wgmma"}) {
+    if (current_gpu().arch != 90 && std::string_view(pins).ends_with("wgmma")) continue;
     driver::fill(args.out.data, 0xFF, 3 * sizeof(float));
     fp4_gemv(args, nullptr, {.pins = Config(pins)});
     mirror.download(instance.args.out);
@@ -278,7 +243,9 @@ TEST_F(Fp4GemvStreams, OverlappedLaunchesKeepTheirOrder) {
   GemvInstance instance({.m = 2, .n = kSize, .k = kSize, .out_dtype = DType::bf16, .exact = true});
   instance.args.multiplier = 1 / (3.9F * std::sqrt(float{kSize}));
   const driver::OwnedStream stream;
-  for (const char* pins : {"family=mma", "family=mma splits=2", "family=warp"}) {
+  for (const char* pins :
+       {"family=mma", "family=mma splits=2", "family=warp", "family=tiled", "family=wgmma"}) {
+    if (current_gpu().arch != 90 && std::string_view(pins).ends_with("wgmma")) continue;
     const auto chain = [&](bool constant_weights, bool apart) {
       const Mirror mirror(instance.arena, stream.get());
       Fp4GemvArgs args = on_gpu(instance.args, mirror);

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 Case = dict[str, Any]
+DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 # (sequences, keys) of decoding, and (sequences, queries, keys) of prompts. Tuning takes them in turns, so the
 # costliest come first. Other sizes borrow the nearest one's config.
@@ -16,6 +19,7 @@ _PROMPTS = (
     (1, 2048, 16384),
     (16, 128, 128),
 )
+_ROWS = (32, 2048, 1, 128, 8192, 16, 64, 512, 4, 256, 8, 1024, 2)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,14 @@ def batch_cases(name: str, variant: Case, limits: Limits, *, decodes: bool, prom
     ranked += enumerate(_case(name, variant, limits, *sizes) for sizes in _PROMPTS if prompts)
     cases = list({case["id"]: case for _, case in sorted(ranked, key=lambda each: each[0])}.values())
     cases[0]["limits"] = {"sequences": limits.sequences, "tokens": limits.tokens, "keys": limits.keys}
+    return cases
+
+
+def linear_cases(name: str, variant: Case, tokens: int) -> list[Case]:
+    """The same for a linear layer. An image encoder's may get more rows than the engine's tokens."""
+    rows = dict.fromkeys(min(each, tokens) for each in _ROWS)
+    cases = [{"id": f"{name}/m{m}", **variant, "m": m} for m in rows]
+    cases[0]["limits"] = {"m": 1 << 20}
     return cases
 
 

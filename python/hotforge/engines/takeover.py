@@ -49,7 +49,9 @@ class Takeover:
         self.device = device
         # For all calls and graphs, since an engine runs its attention layers one after another.
         self.workspace: torch.Tensor | None = None
-        self._outgrown: list[torch.Tensor] = []
+        self._by_stream: dict[int, torch.Tensor] = {}
+        self._outgrown: list[torch.Tensor | None] = []
+        self._workspace_bytes = self._wanted_bytes = 0
         self._logger = logger
         self._kinds: dict[str, Kind] = {}
         self._pending: list[Kind] = []
@@ -73,17 +75,42 @@ class Takeover:
     def knows(self, layer: str) -> bool:
         return layer in self._layers
 
-    def prepare(self) -> None:
-        """Loads the kernels of the kinds offered since last time.
-
-        Call it outside a capture, and outside any memory pool that the engine may discard: the workspace
-        holds counters, which must stay zero between launches.
-        """
+    def load(self) -> None:
+        """Loads the kernels of the kinds offered since last time."""
         if self._pending:
             pending, self._pending = self._pending, []
             start = time.perf_counter()
             self._load(pending)
             self._seconds += time.perf_counter() - start
+
+    def prepare(self) -> None:
+        """Also makes the workspace.
+
+        Call it outside a capture, and outside any memory pool that the engine may discard: the workspace
+        holds counters, which must stay zero between launches.
+        """
+        self.load()
+        if self._wanted_bytes > self._workspace_bytes:
+            # A graph may hold the old ones' addresses.
+            self._outgrown += [self.workspace, *self._by_stream.values()]
+            self._workspace_bytes, self._by_stream = self._wanted_bytes, {}
+            self.workspace = self._new_workspace()
+            # The engine may make its first call on another stream.
+            torch.cuda.synchronize(self.device)
+
+    def stream_workspace(self) -> torch.Tensor | None:
+        """For layers that an engine may run side by side. None leaves a call to the runtime's scratch."""
+        stream = torch.cuda.current_stream(self.device).cuda_stream
+        if (
+            stream not in self._by_stream
+            and self._workspace_bytes
+            and not torch.cuda.is_current_stream_capturing()
+        ):
+            self._by_stream[stream] = self._new_workspace()
+        return self._by_stream.get(stream)
+
+    def _new_workspace(self) -> torch.Tensor:
+        return torch.zeros(self._workspace_bytes, dtype=torch.uint8, device=self.device)
 
     def _load(self, kinds: list[Kind]) -> None:
         # Kinds take turns, so that a tuning budget reaches them all.
@@ -99,12 +126,7 @@ class Takeover:
                 for kind in kinds:
                     self._load([kind])
             return
-        if report.workspace_bytes > (0 if self.workspace is None else len(self.workspace)):
-            # A graph may hold the old one's address.
-            self._outgrown += [] if self.workspace is None else [self.workspace]
-            self.workspace = torch.zeros(report.workspace_bytes, dtype=torch.uint8, device=self.device)
-            # The engine may make its first call on another stream.
-            torch.cuda.synchronize(self.device)
+        self._wanted_bytes = max(self._wanted_bytes, report.workspace_bytes)
         self._kernels += report.kernels
         self._compiled += report.compiled
         for kind in kinds:
@@ -132,6 +154,6 @@ class Takeover:
             if level > logging.INFO or not quiet:
                 self._logger.log(level, "hotforge %s %d layer%s: %s", verb, count, "s" * (count != 1), text)
         if not quiet:
-            megabytes = 0 if self.workspace is None else len(self.workspace) / 2**20
+            megabytes = self._workspace_bytes / 2**20
             message = "hotforge loaded %d kernels in %.1f s, compiling %d, with a workspace of %.0f MiB"
             self._logger.info(message, self._kernels, self._seconds, self._compiled, megabytes)

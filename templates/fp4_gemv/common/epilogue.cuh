@@ -67,7 +67,7 @@ struct Chain {
     return p.global_scale.data == nullptr ? p.multiplier : p.multiplier * *p.global_scale.row<float>(n);
   }
 
-  HF_INLINE static float apply(const Params& p, int m, int n, float value) {
+  HF_INLINE static float apply(const Params& p, [[maybe_unused]] int m, [[maybe_unused]] int n, float value) {
     ((value = Steps::apply(p, m, n, value)), ...);
     return value;
   }

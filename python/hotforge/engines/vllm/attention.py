@@ -12,11 +12,9 @@ from vllm.v1.attention.backends import flash_attn as stock
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from hotforge import flash_attention, merge_attention
-from hotforge.engines.cases import Case, Limits, batch_cases, mask_keys
+from hotforge.engines.cases import DTYPES, Case, Limits, batch_cases, mask_keys
 from hotforge.engines.takeover import REFUSALS, Kind, Takeover
 from hotforge.engines.vllm.limits import limits_of
-
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def register(takeover: Takeover) -> None:
@@ -68,7 +66,7 @@ class HotforgeImpl(stock.FlashAttentionImpl):
         self.most_keys = limits.keys
         variant = {
             "op": "attention",
-            "dtype": _DTYPES[layer.dtype],
+            "dtype": DTYPES[layer.dtype],
             "heads": self.num_heads,
             "kv_heads": self.num_kv_heads,
             "depth": self.head_size,

@@ -8,7 +8,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention, MMEncoderAttention
 
 from hotforge.engines.takeover import Takeover, gpu_obstacle
-from hotforge.engines.vllm import attention, indexer, logger
+from hotforge.engines.vllm import attention, indexer, logger, nvfp4
 
 
 def join(worker: Any, parts: frozenset[str]) -> None:
@@ -19,6 +19,8 @@ def join(worker: Any, parts: frozenset[str]) -> None:
     takeover = Takeover(worker.device, logger)
     if "attention" in parts:
         attention.register(takeover)
+    if "nvfp4" in parts:
+        nvfp4.register(takeover, worker.vllm_config)
 
     def prepare() -> None:
         if "indexer" in parts:
@@ -50,6 +52,9 @@ def _leave_the_rest(takeover: Takeover, worker: Any, parts: frozenset[str]) -> N
     for name, layer in [*layers.items(), *worker.get_model().named_modules()]:
         if isinstance(layer, MMEncoderAttention):
             takeover.leave(name, "attention in an image or audio encoder")
+        elif (kernel := nvfp4.kernel_of(layer)) and not takeover.knows(layer.prefix):
+            other = f"NVFP4 on {type(kernel).__name__}; pass --linear-backend marlin to let hotforge in"
+            takeover.leave(layer.prefix, other if "nvfp4" in parts else "HOTFORGE_ENABLE does not name nvfp4")
         elif layers.get(name) is not layer or takeover.knows(name):
             continue
         elif isinstance(layer, MLAAttention):
