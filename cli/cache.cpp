@@ -144,7 +144,8 @@ int cache_prune(const Request& request) {
 
 int cache_covers(const Request& request) {
   const Coverage found = coverage(request.workload(), request.deployment);
-  const bool covered = found.misses.empty();
+  const bool complete = found.misses.empty();
+  const bool covered = complete && (!request.strict || found.uncovered.empty());
   const std::vector<std::string> files = files_of(request);
   Json misses = Json::array();
   std::vector<Row> rows{{"case", "sizes", "missing kernel", "config"}};
@@ -157,13 +158,15 @@ int cache_covers(const Request& request) {
                 {"buckets", found.buckets},
                 {"kernels", found.kernels},
                 {"files", files},
-                {"misses", misses}});
+                {"misses", misses},
+                {"uncovered", found.uncovered}});
   } else {
-    print_out("{}{}: {} of {} for {} {} {}\n", covered ? "" : table(rows),
-              covered ? "covered" : "not covered", covered ? found.kernels : std::ssize(found.misses),
-              counted(found.kernels, "kernel"), counted(found.buckets, "bucket"),
-              covered ? "found in" : "missing from",
+    const char* verdict = !covered ? "not covered" : found.uncovered.empty() ? "covered" : "partly covered";
+    print_out("{}{}: {} of {} for {} {} {}\n", complete ? "" : table(rows), verdict,
+              complete ? found.kernels : std::ssize(found.misses), counted(found.kernels, "kernel"),
+              counted(found.buckets, "bucket"), complete ? "found in" : "missing from",
               files.empty() ? "no cache" : fmt::format("{}", fmt::join(files, ", ")));
+    for (const std::string& gap : found.uncovered) print_out("  not checked: {}\n", gap);
   }
   return covered ? 0 : kFailure;
 }

@@ -29,6 +29,7 @@ struct Request {
   std::string out;
   bool ptx = true;
   bool force = false;
+  bool strict = false;
   PruneOptions prune;
 
   /// Reads `input`, and warns of what it leaves out of a model.

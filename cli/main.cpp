@@ -118,14 +118,22 @@ class Parser {
     const auto serving = [&](const std::string& flag, auto& value, const std::string& help) {
       return app.add_option(flag, value, help)->group(kServing);
     };
+    const auto defaulted = [&](const std::string& flag, Defaulted& value, const std::string& help) {
+      app.add_option_function<int>(
+             flag, [&value](int given) { value = given; },
+             fmt::format("{}; by default {}, or the engine's", help, int{value}))
+          ->group(kServing);
+    };
+    serving("--engine", model.engine, "vllm or sglang: the calls as it makes them, and its defaults");
     serving("--tp", model.tp, "Tensor-parallel size")->capture_default_str();
     serving("--layout", model.layout, "Of the KV cache: paged, continuous, ragged or dense")
         ->capture_default_str();
-    serving("--page", model.page, "Keys in a page")->capture_default_str();
+    defaulted("--page", model.page, "Keys in a page");
     serving("--dtype", model.dtype, "bf16 or fp16; by default the file's");
-    serving("--kv-dtype", model.kv_dtype, "Of the KV cache, such as e4m3; by default the same");
-    serving("--max-batch", model.max_batch, "The most sequences in a call")->capture_default_str();
-    serving("--max-tokens", model.max_tokens, "The most query tokens in a call")->capture_default_str();
+    serving("--kv-dtype", model.kv_dtype,
+            "Of the KV cache, such as e4m3; by default the same, or the engine's");
+    defaulted("--max-batch", model.max_batch, "The most sequences in a call");
+    defaulted("--max-tokens", model.max_tokens, "The most query tokens in a call");
     serving("--max-context", model.max_context, "The most keys in a sequence; by default the file's");
     serving("--draft", model.draft, "Speculative tokens in a decode step")->capture_default_str();
     const auto size = [&](const std::string& flag, int& value, const std::string& key) {
@@ -214,7 +222,8 @@ class Parser {
                                           "Then drop rows until the file fits, such as 100MB")
         ->type_name("SIZE");
 
-    add_work(add(cache, "covers", "Succeed only if every case runs with no compile", cache_covers));
+    add_work(add(cache, "covers", "Succeed only if every case runs with no compile", cache_covers))
+        .add_flag("--strict", request_.strict, "Also fail if the cases leave out some part of the model");
     CLI::App& ship =
         add(cache, "export", "Write one compact file to ship; with --for, only what that workload runs",
             cache_export);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,12 +13,33 @@
 
 namespace hotforge {
 
+enum class ServingEngine { none, vllm, sglang };
+
 /// What one tensor-parallel rank runs.
 struct Model {
-  /// A kind of causal attention layer. With neither size it sees every earlier key.
+  /// A kind of causal attention call. With neither a window nor a chunk it sees every earlier key.
   struct Layer {
+    int heads = 0;
+    int kv_heads = 0;
+    int depth = 0;
+    int v_depth = 0;
     int window = 0;
     int chunk = 0;
+    double softcap = 0;
+    bool sinks = false;
+    int page = 0;
+
+    friend bool operator==(const Layer&, const Layer&) = default;
+  };
+  /// A vision encoder. Each image is a sequence of patches that all see one another.
+  struct Tower {
+    int heads = 0;
+    int kv_heads = 0;
+    int depth = 0;
+    /// 0 if images keep their own sizes.
+    int patches = 0;
+    /// Not 0 if some layers make each window of an image a sequence.
+    int window_patches = 0;
   };
   /// An NVFP4 weight matrix.
   struct Matrix {
@@ -25,17 +48,21 @@ struct Model {
     std::int64_t k = 0;
   };
 
+  ServingEngine engine = ServingEngine::none;
+  /// The KV cache's, as cases spell it.
+  std::string layout;
   std::string dtype;
   /// Empty if it is the same.
   std::string kv_dtype;
   int context = 0;
+  int max_batch = 0;
+  int max_tokens = 0;
+  int draft = 0;
 
   std::vector<Layer> layers;
-  int heads = 0;
-  int kv_heads = 0;
-  int depth = 0;
-  double softcap = 0;
-  bool sinks = false;
+  /// The most sequences in an attention call, where the engine cuts them into chunks; otherwise 0.
+  int max_pieces = 0;
+  std::optional<Tower> tower;
 
   /// 0 without an indexer.
   int index_heads = 0;
@@ -50,27 +77,30 @@ class ModelCases {
  public:
   enum class Steps { all, even, prefill, decode };
 
-  ModelCases(const Model& model, const ModelOptions& options) : model(model), options(options) {}
+  explicit ModelCases(const Model& model) : model(model) {}
 
-  /// The KV cache's, as cases spell it.
-  [[nodiscard]] std::string layout() const;
+  /// `name`, with a number from its second use on, so that ids stay distinct.
+  std::string unique(const std::string& name);
   /// Adds a kind of call, most valuable case first. With `limits`, they stand for every size.
   void add(std::vector<Json> cases, const Json& limits);
-  /// The same for `keys` with each of a spread of batches.
-  void add_batches(const std::string& name, const Json& keys, Steps steps);
+  /// The same for `keys` with each of a spread of batches. `limits` replaces any of the model's.
+  void add_batches(const std::string& name, const Json& keys, Steps steps,
+                   const Json& limits = Json::object());
+  /// The same for `keys` with a spread of the images that the tower takes.
+  void add_images(const std::string& name, const Json& keys);
 
   const Model& model;
-  const ModelOptions& options;
   /// Cases with nothing to tune, which come last.
   std::vector<Json> untuned;
 
  private:
-  friend Json model_cases(const Model& model, const ModelOptions& options);
+  friend Json model_cases(const Model& model);
 
   std::vector<std::vector<Json>> kinds_;
+  std::map<std::string, int> uses_;
 };
 
 /// A modest spread of cases to tune, most valuable first.
-Json model_cases(const Model& model, const ModelOptions& options);
+Json model_cases(const Model& model);
 
 }  // namespace hotforge

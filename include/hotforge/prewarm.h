@@ -120,6 +120,8 @@ struct Coverage {
   /// The distinct kernels that they run.
   int kernels = 0;
   std::vector<Miss> misses;
+  /// The workload's uncovered(). Calls of those parts may miss although `misses` is empty.
+  std::vector<std::string> uncovered;
 };
 
 /// Looks up every bucket of the workload in the cache files. Compiles and stores nothing. Throws

@@ -11,29 +11,46 @@
 
 namespace hotforge {
 
+/// An int that knows whether it was assigned. If not, an engine's default takes the place of its own.
+class Defaulted {
+ public:
+  constexpr Defaulted(int value, bool given = true) : value_(value), given_(given) {}
+  constexpr operator int() const { return value_; }
+
+  [[nodiscard]] constexpr bool given() const { return given_; }
+  [[nodiscard]] constexpr int given_or(int other) const { return given_ ? value_ : other; }
+
+ private:
+  int value_;
+  bool given_;
+};
+
 /// How a model is served, which its config.json does not say. 0 or an empty string takes the file's value.
 struct ModelOptions {
   /// Tensor-parallel size.
   int tp = 1;
   /// Of the KV cache: "paged", "continuous", "ragged" or "dense".
   std::string layout = "paged";
-  int page = 16;
+  Defaulted page{16, false};
   std::string dtype;
   std::string kv_dtype;
   /// The most sequences and query tokens in one call, and the most keys in one sequence.
-  int max_batch = 256;
-  int max_tokens = 8192;
+  Defaulted max_batch{256, false};
+  Defaulted max_tokens{8192, false};
   int max_context = 0;
   /// Speculative tokens that a decode step checks besides its own.
   int draft = 0;
 
-  /// Sizes of the whole model, for a file that leaves them to its model class.
+  /// Sizes of the whole language model, in place of the file's.
   int heads = 0;
   int kv_heads = 0;
   int depth = 0;
   int hidden = 0;
   int intermediate = 0;
   int window = 0;
+
+  /// "vllm" or "sglang": the calls as that engine makes them, and its defaults for the options above.
+  std::string engine;
 
   friend bool operator==(const ModelOptions&, const ModelOptions&) = default;
 };
@@ -54,7 +71,7 @@ class HOTFORGE_API Workload {
   [[nodiscard]] Workload only(const std::vector<std::string>& prefixes) const;
 
   [[nodiscard]] std::size_t size() const;
-  /// The parts of a model that the cases leave out, a sentence each.
+  /// The parts of a model that the cases leave out or may have wrong, a sentence each.
   [[nodiscard]] const std::vector<std::string>& uncovered() const;
   /// As a workload file.
   [[nodiscard]] std::string text() const;

@@ -1,6 +1,8 @@
 // append_kv's declaration, and its one family.
 #include "ops/append_kv/operation.h"
 
+#include <set>
+
 #include "framework/model.h"
 #include "runtime/call.h"
 
@@ -52,12 +54,17 @@ void read_case(CaseReader& /*reader*/, P& problem) {
 
 void add_cases(ModelCases& cases) {
   const Model& model = cases.model;
-  if (model.layers.empty()) return;
-  Json keys = {{"id", "append"},       {"op", "append_kv"},
-               {"dtype", model.dtype}, {"kv_heads", model.kv_heads},
-               {"depth", model.depth}, {"sequences", cases.options.max_batch}};
-  if (!model.kv_dtype.empty()) keys["kv_dtype"] = model.kv_dtype;
-  cases.untuned.push_back(keys);
+  // Engines keep their own cache update.
+  if (model.engine != ServingEngine::none) return;
+  std::set<Json> seen;
+  for (const Model::Layer& layer : model.layers) {
+    Json keys = {{"op", "append_kv"},    {"dtype", model.dtype},     {"kv_heads", layer.kv_heads},
+                 {"depth", layer.depth}, {"v_depth", layer.v_depth}, {"sequences", model.max_batch}};
+    if (!model.kv_dtype.empty()) keys["kv_dtype"] = model.kv_dtype;
+    if (!seen.insert(keys).second) continue;
+    keys["id"] = cases.unique("append");
+    cases.untuned.push_back(keys);
+  }
 }
 
 constexpr const char* kDTypes = "bf16 fp16 fp32 e4m3";

@@ -131,19 +131,29 @@ void write_case(const AttentionProblem& problem, Json& object) {
 
 void add_cases(ModelCases& cases) {
   const Model& model = cases.model;
-  const std::string layout = cases.layout();
+  const auto steps = model.layout == "dense" ? ModelCases::Steps::even : ModelCases::Steps::all;
   for (const Model::Layer& layer : model.layers) {
-    Json keys = {{"op", "attention"},          {"dtype", model.dtype}, {"heads", model.heads},
-                 {"kv_heads", model.kv_heads}, {"depth", model.depth}, {"layout", layout}};
+    Json keys = {{"op", "attention"},          {"dtype", model.dtype}, {"heads", layer.heads},
+                 {"kv_heads", layer.kv_heads}, {"depth", layer.depth}, {"v_depth", layer.v_depth},
+                 {"layout", model.layout}};
     keys["mask"] = layer.chunk > 0 ? "chunked_causal" : "causal";
-    if (layout == "paged") keys["page"] = cases.options.page;
+    if (model.layout == "paged") keys["page"] = layer.page;
     if (layer.window > 0) keys["window"] = layer.window;
     if (layer.chunk > 0) keys["chunk"] = layer.chunk;
-    if (model.sinks) keys["sink"] = true;
-    if (model.softcap > 0) keys["softcap"] = model.softcap;
+    if (layer.sinks) keys["sink"] = true;
+    if (layer.softcap > 0) keys["softcap"] = layer.softcap;
     if (!model.kv_dtype.empty()) keys["kv_dtype"] = model.kv_dtype;
     const char* name = layer.window > 0 ? "window" : layer.chunk > 0 ? "chunked" : "causal";
-    cases.add_batches(name, keys, layout == "dense" ? ModelCases::Steps::even : ModelCases::Steps::all);
+    cases.add_batches(cases.unique(name), keys, steps,
+                      {{"sequences", std::max(model.max_batch, model.max_pieces)}});
+  }
+  if (const std::optional<Model::Tower>& tower = model.tower) {
+    cases.add_images("vision", {{"op", "attention"},
+                                {"dtype", model.dtype},
+                                {"heads", tower->heads},
+                                {"kv_heads", tower->kv_heads},
+                                {"depth", tower->depth},
+                                {"layout", "ragged"}});
   }
 }
 

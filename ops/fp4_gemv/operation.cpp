@@ -60,17 +60,18 @@ std::string warning(const P& problem, const Config& /*pins*/, const Selection& /
 // Past kMaxTokens rows, widening the weights for a matrix product is quicker.
 void add_cases(ModelCases& cases) {
   for (const Model::Matrix& matrix : cases.model.matrices) {
+    const std::string name = cases.unique("gemv/" + matrix.name);
     std::vector<Json> list;
     for (const int rows : {1, kMaxTokens, 4}) {
-      if (rows > cases.options.max_tokens) continue;
-      list.push_back({{"id", fmt::format("gemv/{}/m{}", matrix.name, rows)},
+      if (rows > cases.model.max_tokens) continue;
+      list.push_back({{"id", fmt::format("{}/m{}", name, rows)},
                       {"op", "fp4_gemv"},
                       {"dtype", cases.model.dtype},
                       {"m", rows},
                       {"n", matrix.n},
                       {"k", matrix.k}});
     }
-    cases.add(std::move(list), {{"m", std::min(kMaxTokens, cases.options.max_tokens)}});
+    cases.add(std::move(list), {{"m", std::min(kMaxTokens, cases.model.max_tokens)}});
   }
 }
 

@@ -12,6 +12,8 @@ using P = IndexProblem;
 
 // DeepSeek's engines keep the indexer's keys in pages of this size, whatever the attention's are.
 constexpr int kUsualPage = 64;
+// The room in vLLM's buffer for the keys of a step's prompts.
+constexpr int kJoinedContexts = 40;
 
 P problem_of(const Call& call) {
   const IndexParams& p = call.params;
@@ -76,13 +78,19 @@ std::string warning(const P& problem, const Config& pins, const Selection& selec
 }
 
 void add_cases(ModelCases& cases) {
-  if (cases.model.index_heads == 0) return;
+  const Model& model = cases.model;
+  if (model.index_heads == 0) return;
+  // Engines make DeepGEMM's calls, which give each query its range of keys, and ask for no fill.
+  const bool ranged = model.engine != ServingEngine::none;
   Json keys = {{"op", "fp8_index"},
-               {"heads", cases.model.index_heads},
-               {"depth", cases.model.index_depth},
-               {"mask", "causal"},
+               {"heads", model.index_heads},
+               {"depth", model.index_depth},
+               {"mask", ranged ? "range" : "causal"},
                {"layout", "ragged"}};
-  cases.add_batches("index/prefill", keys, ModelCases::Steps::prefill);
+  // They join a step's prompts into one sequence, whose keys may be those of many contexts.
+  const std::int64_t joined = std::int64_t{std::min(model.max_batch, kJoinedContexts)} * model.context;
+  const Json limits{{"sequences", 1}, {"keys", std::min<std::int64_t>(joined, kMaxKeys)}};
+  cases.add_batches("index/prefill", keys, ModelCases::Steps::prefill, ranged ? limits : Json::object());
   keys["layout"] = "paged";
   keys["page"] = kUsualPage;
   cases.add_batches("index/decode", keys, ModelCases::Steps::decode);

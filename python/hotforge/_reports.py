@@ -71,6 +71,7 @@ class Coverage:
     buckets: int
     kernels: int
     misses: list[Miss]
+    uncovered: list[str]
 
 
 @dataclass(frozen=True)

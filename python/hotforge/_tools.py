@@ -19,6 +19,7 @@ __all__ += ["export_cache", "list_cache", "merge_caches", "prune_cache", "verify
 
 
 class ModelOptions(TypedDict, total=False):
+    engine: Literal["vllm", "sglang"]
     tp: int
     layout: Literal["paged", "continuous", "ragged", "dense"]
     page: int
@@ -70,7 +71,7 @@ class Workload:
 
     @property
     def uncovered(self) -> list[str]:
-        """The parts of a model that the cases leave out."""
+        """The parts of a model that the cases leave out or may have wrong."""
         return self._cases.uncovered()
 
     def text(self) -> str:

@@ -84,7 +84,7 @@ nb::object report(const PrewarmReport& r) {
   return make("PrewarmReport", r.gpu, r.compiled, r.cached, r.tuned, r.buckets, r.complete, r.searches);
 }
 
-nb::object report(const Coverage& c) { return make("Coverage", c.buckets, c.kernels, c.misses); }
+nb::object report(const Coverage& c) { return make("Coverage", c.buckets, c.kernels, c.misses, c.uncovered); }
 
 nb::object report(const std::vector<Inspection>& inspections) { return to_python(inspections); }
 

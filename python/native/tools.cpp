@@ -30,9 +30,6 @@ ModelOptions read_model(const nb::dict& keywords) {
   ModelOptions m;
   for (const auto& [name, field] :
        std::initializer_list<std::pair<const char*, int*>>{{"tp", &m.tp},
-                                                           {"page", &m.page},
-                                                           {"max_batch", &m.max_batch},
-                                                           {"max_tokens", &m.max_tokens},
                                                            {"max_context", &m.max_context},
                                                            {"draft", &m.draft},
                                                            {"heads", &m.heads},
@@ -43,6 +40,11 @@ ModelOptions read_model(const nb::dict& keywords) {
                                                            {"window", &m.window}}) {
     read(keywords, name, *field);
   }
+  for (const auto& [name, field] :
+       {std::pair{"page", &m.page}, {"max_batch", &m.max_batch}, {"max_tokens", &m.max_tokens}}) {
+    if (const nb::object value = find(keywords, name)) *field = convert<int>(name, value, "a whole number");
+  }
+  read(keywords, "engine", m.engine, "\"vllm\" or \"sglang\"");
   read(keywords, "layout", m.layout, "a name such as \"paged\"");
   read(keywords, "dtype", m.dtype, "a name such as \"bf16\"");
   read(keywords, "kv_dtype", m.kv_dtype, "a name such as \"e4m3\"");

@@ -119,5 +119,5 @@ hotforge::Coverage hotforge::coverage(const Workload& workload, const Deployment
   const deploy::Needs needs = needs_of(environment, buckets, deploy::Choice::best);
   require_right_kernels(environment, needs);
   return {static_cast<int>(buckets.size()), static_cast<int>(needs.kernels.size()),
-          misses_of(environment, needs)};
+          misses_of(environment, needs), workload.uncovered()};
 }

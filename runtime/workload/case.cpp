@@ -70,6 +70,7 @@ const Json& cases_of(const Json& file) {
   if (version != kVersion)
     refuse("version is {}; this hotforge reads version {}, so upgrade it", version, kVersion);
   const Json& cases = reader.value("cases");
+  reader.has("uncovered");
   reader.finish();
   if (!cases.is_array() || cases.empty())
     refuse("cases is {}; give a list of one case or more", excerpt(cases));
@@ -82,16 +83,27 @@ const Json& cases_of(const Json& file) {
   return cases;
 }
 
+std::vector<std::string> uncovered_of(const Json& file) {
+  CaseReader reader(file);
+  if (!reader.has("uncovered")) return {};
+  const Json& list = reader.value("uncovered");
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), std::mem_fn(&Json::is_string)))
+    refuse("uncovered is {}; use a list of strings", excerpt(list));
+  return list;
+}
+
 std::string case_text(const Json& object) {
   return object.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string file_text(const Json& cases) {
-  std::string lines;
-  for (const Json& item : cases) {
-    lines += (lines.empty() ? "  " : ",\n  ") + case_text(item);
-  }
-  return fmt::format("{{\"version\": {}, \"cases\": [\n{}\n]}}\n", kVersion, lines);
+std::string file_text(const Json& cases, const std::vector<std::string>& uncovered) {
+  const auto list = [](std::string_view key, const Json& items) {
+    std::string lines;
+    for (const Json& item : items) lines += (lines.empty() ? "  " : ",\n  ") + case_text(item);
+    return fmt::format(", \"{}\": [\n{}\n]", key, lines);
+  };
+  return fmt::format("{{\"version\": {}{}{}}}\n", kVersion,
+                     uncovered.empty() ? "" : list("uncovered", uncovered), list("cases", cases));
 }
 
 void for_each_bucket(const Case& item,

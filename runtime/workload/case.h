@@ -28,10 +28,12 @@ std::string identity(const Problem& problem);
 
 /// The list of cases in a parsed workload file, after a check of the keys around it.
 const Json& cases_of(const Json& file);
+/// What the file says that its cases leave out of a model.
+std::vector<std::string> uncovered_of(const Json& file);
 /// One line of JSON.
 std::string case_text(const Json& object);
 /// A workload file with one case a line.
-std::string file_text(const Json& cases);
+std::string file_text(const Json& cases, const std::vector<std::string>& uncovered = {});
 
 /// Visits the case's problem, then one problem for each other bucket within its limits.
 void for_each_bucket(const Case& item,

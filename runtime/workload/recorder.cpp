@@ -62,6 +62,8 @@ class Recorder {
       return;
     }
     // In a workload, the last bracket closes the list of cases, and the brace before it the last case.
+    if (!old.empty() && old[old.find_last_not_of(" \t\r\n", old.rfind(']') - 1)] != '}')
+      refuse("has uncovered after cases; move it before them");
     const std::size_t end = old.empty() ? 0 : old.rfind('}', old.rfind(']')) + 1;
     const std::string tail =
         old.empty() ? file_text(Json::array({object})) : ",\n  " + case_text(object) + old.substr(end);

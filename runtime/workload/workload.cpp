@@ -45,7 +45,7 @@ detail::WorkloadData read_input(std::string_view text, const ModelOptions& optio
     }
     std::vector<workload::Case> cases = read_cases(workload::cases_of(file));
     if (options != ModelOptions{}) refuse("is a workload; --tp and the like apply only to a config.json");
-    return {std::move(cases), {}};
+    return {std::move(cases), workload::uncovered_of(file)};
   }
   Json quantization;
   const fs::path beside = folder / "hf_quant_config.json";
@@ -53,7 +53,7 @@ detail::WorkloadData read_input(std::string_view text, const ModelOptions& optio
     quantization = within(beside.string(), [&] { return workload::parse_json(workload::read_text(beside)); });
   }
   const Model model = workload::read_model(file, quantization, options);
-  return {read_cases(model_cases(model, options)), model.uncovered};
+  return {read_cases(model_cases(model)), model.uncovered};
 }
 
 }  // namespace
@@ -100,7 +100,7 @@ const std::vector<std::string>& Workload::uncovered() const { return data_->unco
 std::string Workload::text() const {
   Json list = Json::array();
   for (const workload::Case& item : data_->cases) list.push_back(workload::write_case(item));
-  return workload::file_text(list);
+  return workload::file_text(list, data_->uncovered);
 }
 
 }  // namespace hotforge
