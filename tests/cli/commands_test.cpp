@@ -86,6 +86,26 @@ TEST_F(Commands, FailuresHaveACodeAndACauseAndNoOutput) {
   EXPECT_EQ(run("cache verify").status, 1);
 }
 
+TEST_F(Commands, CoversSaysWhatAPrintedWorkloadLeavesOut) {
+  write_file(folder_ / "config.json",
+             R"({"model_type": "novel", "hidden_size": 512, "num_attention_heads": 8})");
+  write_file(folder_ / "model.json", run("workload . --case append").out);
+  EXPECT_EQ(run("prewarm model.json --target h100").status, 0);
+  const Output lenient = run("cache covers model.json --target h100");
+  EXPECT_EQ(lenient.status, 0);
+  EXPECT_THAT(lenient.out, AllOf(StartsWith("partly covered: 1 of 1"), HasSubstr("\"novel\"")));
+  const Json strict = json("cache covers model.json --target h100 --strict", {}, 1);
+  EXPECT_EQ(strict["covered"], false);
+  EXPECT_EQ(strict["misses"].size(), 0);
+  EXPECT_EQ(strict["uncovered"].size(), 1);
+}
+
+TEST_F(Commands, AFlagOverridesTheEngineEvenAtItsUsualValue) {
+  write_file(folder_ / "config.json", R"({"model_type": "llama"})");
+  EXPECT_EQ(json("workload . --engine sglang")["cases"][0]["page"], 1);
+  EXPECT_EQ(json("workload . --engine sglang --page 16")["cases"][0]["page"], 16);
+}
+
 TEST_F(Commands, APartlyCoveredModelSucceedsWithAWarning) {
   write_file(
       folder_ / "config.json",

@@ -118,6 +118,20 @@ def test_a_models_config_becomes_a_workload(tmp_path):
     assert len(workload.only(cases[0]["id"])) < len(workload)
 
 
+def test_an_engine_s_defaults_give_way_to_keywords():
+    def served(**keywords):
+        first = json.loads(Workload.parse(LLAMA, **keywords).text())["cases"][0]
+        return first["page"], first["limits"]["sequences"]
+
+    assert served(engine="sglang") == (1, 4096)
+    assert served(engine="sglang", page=16, max_batch=256) == served(engine=None) == (16, 256)
+
+
+def test_coverage_names_what_a_workload_leaves_out(warmed):
+    found = hotforge.coverage(WORKLOAD | {"uncovered": ["the tower"]}, **on(warmed[0]))
+    assert (found.misses, found.uncovered) == ([], ["the tower"])
+
+
 def test_the_manuals_example_names_cases_that_a_model_has():
     manual = Path(__file__).parents[2] / "docs/python.md"
     if not manual.exists():

@@ -1,55 +1,8 @@
-// Each config holds only the keys that bear on the workload, with the model's real values.
-#include <fmt/core.h>
-#include <gmock/gmock.h>
+// Each config holds only the keys that bear on the workload.
+#include "tests/workload/models.h"
 
-#include <nlohmann/json.hpp>
-
-#include "hotforge/workload.h"
-#include "tests/support/host.h"
-
-namespace hotforge {
+namespace hotforge::testing {
 namespace {
-
-using namespace hotforge::testing;
-using Json = nlohmann::ordered_json;
-using Lines = std::vector<std::string>;
-using ::testing::ElementsAre;
-using ::testing::HasSubstr;
-using ::testing::IsEmpty;
-
-const std::string kLlama = R"("model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
-  "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "torch_dtype": "bfloat16")";
-const std::string kQwen3 =
-    R"("model_type": "qwen3_moe", "hidden_size": 4096, "head_dim": 128, "num_attention_heads": 64,
-  "num_key_value_heads": 4, "intermediate_size": 12288, "moe_intermediate_size": 1536, "sliding_window": null)";
-const std::string kNvfp4 = R"(, "quantization_config": {"quant_algo": "NVFP4", "quant_method": "modelopt"})";
-
-Workload model(const std::string& keys, const ModelOptions& options = {}) {
-  return Workload::parse("{" + keys + "}", options);
-}
-
-Json cases_of(const Workload& workload) { return Json::parse(workload.text())["cases"]; }
-
-// A line for each kind of call.
-Lines kinds(const Workload& workload) {
-  Lines lines;
-  for (const Json& item : cases_of(workload)) {
-    if (!item.contains("limits")) continue;
-    const auto text = [&](const char* key) {
-      return item[key].is_string() ? item[key].get<std::string>() : item[key].dump();
-    };
-    std::string line =
-        item["op"] == "fp4_gemv" ? fmt::format("gemv {}x{}", text("n"), text("k"))
-        : item["op"] == "fp8_index"
-            ? fmt::format("index {}x{} {}", text("heads"), text("depth"), text("layout"))
-            : fmt::format("{}/{}x{} {}", text("heads"), text("kv_heads"), text("depth"), text("mask"));
-    for (const char* key : {"window", "chunk", "softcap", "sink", "kv_dtype"}) {
-      if (item.contains(key)) line += fmt::format(" {}={}", key, text(key));
-    }
-    lines.push_back(line);
-  }
-  return lines;
-}
 
 TEST(Models, Llama) {
   const Workload workload = model(kLlama);
@@ -101,7 +54,7 @@ TEST(Models, Llama4KeepsItsSizesUnderTextConfig) {
           model(R"("model_type": "llama4", "vision_config": {"num_attention_heads": 16, "hidden_size": 1408},
     "text_config": {"model_type": "llama4_text", "head_dim": 128, "num_attention_heads": 40, "num_key_value_heads": 8,
                     "attention_chunk_size": 8192, "max_position_embeddings": 10485760.0})")),
-      ElementsAre("40/8x128 causal", "40/8x128 chunked_causal chunk=8192"));
+      ElementsAre("40/8x128 causal", "40/8x128 chunked_causal chunk=8192", "16/16x88 none"));
 }
 
 TEST(Models, DeepSeekHasOnlyItsIndexer) {
@@ -109,8 +62,8 @@ TEST(Models, DeepSeekHasOnlyItsIndexer) {
       R"("model_type": "deepseek_v32", "num_attention_heads": 128, "head_dim": 64, "kv_lora_rank": 512)";
   const Workload workload = model(latent + R"(, "index_n_heads": 64, "index_head_dim": 128)");
   EXPECT_THAT(kinds(workload), ElementsAre("index 64x128 ragged", "index 64x128 paged"));
-  EXPECT_THAT(workload.uncovered(), ElementsAre(HasSubstr("latent attention")));
-  EXPECT_THAT(refusal([&] { model(latent); }), HasSubstr("latent attention"));
+  EXPECT_THAT(workload.uncovered(), ElementsAre(HasSubstr("latent attention"), HasSubstr("top-k")));
+  EXPECT_THAT(refusal([&] { model(R"("model_type": "deepseek_v3")"); }), HasSubstr("latent attention"));
 }
 
 TEST(Models, LinearLayersNeedNoKernelAndUnknownOnesAreNamed) {
@@ -130,11 +83,11 @@ TEST(Models, AttentionThatIsNotPlainCausalIsNamed) {
       {R"("cross_attention_layers": [3])", "cross attention"},
       {R"("model_type": "bloom")", "ALiBi"}};
   for (const auto& [keys, gap] : models)
-    EXPECT_THAT(model(sizes + keys).uncovered(), ElementsAre(HasSubstr(gap)));
+    EXPECT_THAT(model(sizes + keys).uncovered(), Contains(HasSubstr(gap)));
   EXPECT_THAT(
       model(sizes + R"("model_type": "bert", "is_decoder": true, "use_bidirectional_attention": false)")
           .uncovered(),
-      IsEmpty());
+      ElementsAre(HasSubstr("has not been checked")));
 }
 
 TEST(Models, TensorParallelism) {
@@ -161,14 +114,88 @@ TEST(Models, Nvfp4Matrices) {
       ElementsAre("8/1x128 causal", "gemv 1280x4096", "gemv 4096x1024", "gemv 384x4096", "gemv 4096x192"));
 }
 
-TEST(Models, SizesLeftToTheModelClassNeedAFlag) {
+TEST(Models, Nvfp4LeavesOutTheModulesThatTheCheckpointDoes) {
+  const auto ignoring = [](const std::string& list) {
+    return kinds(model(
+        kLlama + R"(, "num_hidden_layers": 2, "quantization_config": {"quant_algo": "NVFP4", "ignore": )" +
+        list + "}"));
+  };
+  for (const char* list : {R"(["*.self_attn*"])", R"(["re:.*attn[.][qkvo]_proj$"])",
+                           R"(["model.layers.0.self_attn", "model.language_model.layers.1.self_attn*"])"})
+    EXPECT_THAT(ignoring(list), ElementsAre("32/8x128 causal", "gemv 28672x4096", "gemv 4096x14336")) << list;
+  for (const char* list :
+       {R"(["model.layers.0.*"])", R"(["re:.*mlp.gate$", "model.layers.1.mlp.gate"])", R"(["re:("])"})
+    EXPECT_EQ(ignoring(list).size(), 5) << list;
+  EXPECT_THAT(refusal([&] { ignoring("[3]"); }), HasSubstr("ignore holds 3"));
+}
+
+TEST(Models, Nvfp4MatricesFollowTheLayers) {
+  const std::string sizes = R"(, "hidden_size": 1024, "intermediate_size": 3072)" + kNvfp4;
+  EXPECT_THAT(kinds(model(kGemma4 + sizes + R"(, "enable_moe_block": true, "moe_intermediate_size": 256)")),
+              ElementsAre("8/4x512 causal", "8/4x256 causal window=64", "gemv 4096x1024", "gemv 1024x2048",
+                          "gemv 8192x1024", "gemv 1024x4096", "gemv 6144x1024", "gemv 1024x3072",
+                          "gemv 512x1024", "gemv 1024x256"));
+  const Workload gated = model(R"("model_type": "qwen3_5_text")" + sizes);
+  EXPECT_THAT(kinds(gated), Contains("gemv 10240x1024"));
+  EXPECT_THAT(gated.uncovered(), ElementsAre(HasSubstr("projections of linear attention")));
+  EXPECT_THAT(kinds(model(R"("model_type": "gpt2")" + kNvfp4)), Contains("gemv 3072x768"));
+}
+
+TEST(Models, Gemma4HasDeeperFullLayers) {
+  const Lines expected{"8/2x384 causal", "8/4x256 causal window=64"};
+  const std::string global = R"(, "global_head_dim": 384, "num_global_key_value_heads": 2)";
+  EXPECT_EQ(kinds(model(kGemma4 + global + R"(, "attention_k_eq_v": true)")), expected);
+  EXPECT_EQ(kinds(model(kGemma4 + global)).front(), "8/4x384 causal");
+  const Workload saved =
+      model(kGemma4 + R"(, "per_layer_config": {"01": {"head_dim": 384, "num_key_value_heads": 2}})");
+  EXPECT_EQ(kinds(saved), expected);
+  EXPECT_EQ(saved.only({"append"}).size(), 2);
+  EXPECT_THAT(refusal([] { model(kGemma4 + R"(, "per_layer_config": {"2": {}})"); }),
+              HasSubstr("from 0 to 1"));
+}
+
+TEST(Models, MiMoHasItsOwnHeadsAndSinksInWindows) {
+  const Workload workload =
+      model(R"("model_type": "mimo_v2_flash", "num_attention_heads": 32, "num_key_value_heads": 2,
+    "swa_num_key_value_heads": 16, "hybrid_layer_pattern": [0, 1], "attention_chunk_size": 128)");
+  EXPECT_THAT(kinds(workload), ElementsAre("32/2x192 causal v_depth=128",
+                                           "32/16x192 causal v_depth=128 window=128 sink=true"));
+  EXPECT_THAT(workload.uncovered(), IsEmpty());
+}
+
+TEST(Models, VisionTowers) {
+  const std::string qwen = R"("model_type": "qwen2_vl", "hidden_size": 1024, "num_attention_heads": 8,
+    "vision_config": {"embed_dim": 960, "hidden_size": 1024, "num_heads": 12})";
+  EXPECT_THAT(kinds(model(qwen, {.tp = 2, .kv_dtype = "e4m3"})),
+              ElementsAre("4/4x128 causal kv_dtype=e4m3", "6/6x80 none"));
+  EXPECT_THAT(each(model(qwen), "/layout"), ElementsAre("paged", "ragged"));
+  EXPECT_THAT(model(qwen, {.tp = 8}).uncovered(), ElementsAre(HasSubstr("vision tower's 12 heads")));
+  EXPECT_THAT(model(qwen, {.tp = 8, .engine = "vllm"}).uncovered(), IsEmpty());
+
+  const auto with_tower = [](const std::string& type, const std::string& keys) {
+    return model(
+        fmt::format(R"("model_type": "{}", "text_config": {{}}, "vision_config": {{{}}})", type, keys));
+  };
+  EXPECT_EQ(each(with_tower("llava", R"("image_size": 336, "patch_size": 14)"), "/id").back(),
+            "vision/1x577x577");
+  EXPECT_EQ(each(with_tower("qwen2_5_vl", ""), "/id").back(), "vision/64x64x64");
+  EXPECT_THAT(with_tower("gemma3", "").uncovered(), ElementsAre(HasSubstr("among image tokens")));
+  EXPECT_THAT(with_tower("llava", R"("model_type": "swin", "num_heads": [3, 6])").uncovered(),
+              ElementsAre(HasSubstr("vision_config.model_type \"swin\"")));
+  EXPECT_THAT(refusal([&] { with_tower("llava", R"("patch_size": 0)"); }),
+              HasSubstr("vision_config: image_size"));
+}
+
+TEST(Models, SizesComeFromTheFlagOrTheFileOrTheClass) {
   const std::string gemma =
-      R"("model_type": "gemma3", "text_config": {"model_type": "gemma3_text", "hidden_size": 2560, "sliding_window": 1024})";
-  EXPECT_THAT(refusal([&] { model(gemma); }), HasSubstr("--heads"));
-  EXPECT_THAT(refusal([&] { model(gemma, {.heads = 8}); }), HasSubstr("--kv-heads"));
-  EXPECT_THAT(refusal([&] { model(gemma, {.heads = 8, .kv_heads = 4}); }), HasSubstr("--depth"));
-  EXPECT_THAT(kinds(model(gemma, {.heads = 8, .kv_heads = 4, .depth = 256})),
-              ElementsAre("8/4x256 causal", "8/4x256 causal window=1024"));
+      R"("model_type": "gemma3", "text_config": {"hidden_size": 2560, "sliding_window": 1024})";
+  EXPECT_THAT(kinds(model(gemma)), ElementsAre("8/4x256 causal", "8/4x256 causal window=1024"));
+  EXPECT_THAT(kinds(model(gemma, {.heads = 6, .kv_heads = 3, .depth = 64, .window = 9})),
+              ElementsAre("6/3x64 causal", "6/3x64 causal window=9"));
+  EXPECT_THAT(kinds(model(R"("model_type": "gpt2", "num_attention_heads": 6)")),
+              ElementsAre("6/6x128 causal"));
+  EXPECT_THAT(refusal([] { model(R"("model_type": "novel")"); }), HasSubstr("--heads"));
+  EXPECT_THAT(refusal([] { model(R"("model_type": "mistral3")"); }), HasSubstr("--heads"));
   EXPECT_THAT(kinds(model(R"("hidden_size": 768, "num_attention_heads": 12, "head_dim": null)")),
               ElementsAre("12/12x64 causal"));
 }
@@ -178,7 +205,7 @@ TEST(Models, Dtypes) {
   EXPECT_EQ(cases_of(model(sizes))[0]["dtype"], "bf16");
   EXPECT_EQ(cases_of(model(sizes + R"(, "dtype": "float16")"))[0]["dtype"], "fp16");
   EXPECT_EQ(cases_of(model(kLlama, {.dtype = "fp16"}))[0]["dtype"], "fp16");
-  EXPECT_THAT(model(sizes + R"(, "torch_dtype": "float32")").uncovered(), ElementsAre(HasSubstr("fp32")));
+  EXPECT_THAT(model(sizes + R"(, "torch_dtype": "float32")").uncovered(), Contains(HasSubstr("fp32")));
   EXPECT_THAT(kinds(model(kLlama, {.kv_dtype = "e4m3"})), ElementsAre("32/8x128 causal kv_dtype=e4m3"));
   EXPECT_THAT(refusal([] { model(kLlama, {.kv_dtype = "int4"}); }), HasSubstr("--kv-dtype is \"int4\""));
   EXPECT_THAT(refusal([] { model(kLlama, {.layout = "flat"}); }), HasSubstr("--layout is \"flat\""));
@@ -207,4 +234,4 @@ TEST(Models, CasesKeepToTheServingLimits) {
 }
 
 }  // namespace
-}  // namespace hotforge
+}  // namespace hotforge::testing

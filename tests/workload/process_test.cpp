@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <list>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "driver/buffer.h"
@@ -136,6 +137,22 @@ TEST_F(Record, AddsToAWorkloadWrittenByHand) {
   miss(call(4), runtime);
   miss(call(8), runtime);
   EXPECT_EQ(Workload::read(file_).size(), 3);
+}
+
+TEST_F(Record, AddsToAModelsWorkloadOnlyWhereCasesComeLast) {
+  const Workload model =
+      Workload::parse(R"({"hidden_size": 512, "num_attention_heads": 8})").only({"append"});
+  const auto record_onto = [&](const std::string& text) {
+    write_file(file_, text);
+    Runtime runtime({.mode = Mode::frozen, .record = file_});
+    miss(call(4), runtime);
+    return Workload::read(file_);
+  };
+  const Workload grown = record_onto(model.text());
+  EXPECT_EQ(grown.size(), 2);
+  EXPECT_EQ(grown.uncovered(), model.uncovered());
+  const std::string sorted = nlohmann::json::parse(model.text()).dump(1);
+  EXPECT_EQ(record_onto(sorted).size(), 1);
 }
 
 TEST_F(Record, LeavesOtherFilesAloneAndNeverFailsACall) {

@@ -45,10 +45,13 @@ void set_vllm_pages(const Checkpoint& checkpoint, bool recurrent, Model& model) 
         "the larger page that vLLM gives a model with recurrent layers is not covered; pass --page with the "
         "block size in its log");
   }
+  // Layers that all keep the same keys share one page table, whatever their bytes.
+  const bool alike = std::ranges::all_of(
+      model.layers, [&](const Model::Layer& layer) { return layer.window == model.layers.front().window; });
   for (Model::Layer& layer : model.layers) {
     const std::int64_t own = bytes_per_key(model, layer);
     // Where the bytes do not divide, the block is padded.
-    const std::int64_t ratio = widest % own == 0 ? widest / own : 1;
+    const std::int64_t ratio = !alike && widest % own == 0 ? widest / own : 1;
     layer.page = static_cast<int>(std::min<double>(page * static_cast<double>(ratio), kMaxPage));
   }
 }

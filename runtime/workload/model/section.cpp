@@ -1,7 +1,5 @@
 #include "runtime/workload/model/section.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -23,10 +21,7 @@ const Json& no_keys() {
 }
 
 bool lists(const Json* entry, std::string_view list, std::string_view name) {
-  if (entry == nullptr) return false;
-  const Json& patterns = value_at(*entry, list);
-  return std::any_of(patterns.begin(), patterns.end(),
-                     [&](const Json& pattern) { return matches(pattern.get<std::string>(), name); });
+  return entry != nullptr && matches_any(value_at(*entry, list), name);
 }
 
 }  // namespace
@@ -112,10 +107,6 @@ const Json& object_at(const Json& object, std::string_view key) {
 std::string word_at(const Json& object, std::string_view key) {
   const Json& found = value_at(object, key);
   return found.is_string() ? lower_case(found.get<std::string>()) : "";
-}
-
-bool matches(std::string_view pattern, std::string_view text) {
-  return fnmatch(std::string(pattern).c_str(), std::string(text).c_str(), 0) == 0;
 }
 
 }  // namespace hotforge::workload

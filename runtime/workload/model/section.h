@@ -62,7 +62,5 @@ class Section {
 const Json& object_at(const Json& object, std::string_view key);
 /// The string at `key`, in lower case; empty if there is none.
 std::string word_at(const Json& object, std::string_view key);
-/// Whether `text` fits a pattern of the shell's wildcards.
-bool matches(std::string_view pattern, std::string_view text);
 
 }  // namespace hotforge::workload

@@ -1,5 +1,8 @@
 #include "runtime/workload/model/types.h"
 
+#include <fnmatch.h>
+
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
@@ -45,6 +48,20 @@ bool is_checked_class(std::string_view name) {
     }
   }
   return false;
+}
+
+bool is_listed_key(const char* list, std::string_view key) {
+  return matches_any(table("keys").at(list), key);
+}
+
+bool matches(std::string_view pattern, std::string_view text) {
+  return fnmatch(std::string(pattern).c_str(), std::string(text).c_str(), 0) == 0;
+}
+
+bool matches_any(const Json& patterns, std::string_view text) {
+  return std::any_of(patterns.begin(), patterns.end(), [&](const Json& pattern) {
+    return matches(pattern.get_ref<const std::string&>(), text);
+  });
 }
 
 }  // namespace hotforge::workload

@@ -12,104 +12,6 @@ namespace {
 
 constexpr const char* kRecord = "record the engine with HOTFORGE_RECORD";
 
-// A key with one of these in its name may change attention.
-const Keys kSuspectParts = {"alibi",
-                            "atten",
-                            "attn",
-                            "block",
-                            "cache",
-                            "capping",
-                            "causal",
-                            "chunk",
-                            "cla_",
-                            "compress",
-                            "_config",
-                            "conv",
-                            "cross",
-                            "diffusion",
-                            "dilat",
-                            "direction",
-                            "encoder",
-                            "global",
-                            "gqa",
-                            "head",
-                            "hybrid",
-                            "index",
-                            "key",
-                            "kv",
-                            "latent",
-                            "layer_type",
-                            "linear",
-                            "local",
-                            "logit_cap",
-                            "mamba",
-                            "mask",
-                            "mla",
-                            "moba",
-                            "mqa",
-                            "nsa",
-                            "pattern",
-                            "position_embedding_type",
-                            "prefix",
-                            "qk",
-                            "quer",
-                            "rank",
-                            "recurr",
-                            "relative",
-                            "sink",
-                            "slid",
-                            "soft_cap",
-                            "softcap",
-                            "softmax",
-                            "span",
-                            "spars",
-                            "ssm",
-                            "stride",
-                            "swa",
-                            "top_k",
-                            "topk",
-                            "use_cla",
-                            "window"};
-
-// Keys that mean the same in every type, and that the readers or note_masks() take.
-const Keys kCommon = {"alibi",
-                      "cross_attention_layers",
-                      "is_causal",
-                      "is_encoder_decoder",
-                      "layer_types",
-                      "num_attention_heads",
-                      "use_bidirectional_attention"};
-
-// Keys that are taken in their usual sense where the type is named as not covered anyway.
-const Keys kUsual = {"num_key_value_heads", "head_dim", "sliding_window", "use_sliding_window",
-                     "max_window_layers"};
-
-// Keys that change no call. They act before or after attention, or on its scale, which is not compiled in.
-const Keys kHarmless = {
-    // Tokens, training and generation.
-    "_*", "*token_id*", "*token_index", "*dropout*", "*pdrop", "*_eps", "use_cache", "cache_implementation",
-    "output_attentions", "attn_implementation", "use_flash_att*", "top_k", "prefix",
-    "encoder_no_repeat_ngram_size", "transformers.js_config", "is_llama_config", "for_llm_compressor",
-    "use_mask_token", "lm_head*", "vision_use_head",
-    // Projections, norms and positions.
-    "attention_bias", "attention_out_bias", "*qkv_bias", "*qk_norm*", "qk_layernorm", "clip_qkv", "rope_*",
-    "*_rope_theta", "*parallel_attn", "num_kv_shared_layers", "deepstack_visual_indexes",
-    // Scales.
-    "query_pre_attn_scalar", "attention_multiplier", "attention_value_scale", "attn_scale",
-    "attn_temperature_tuning", "scale_attn_*", "reorder_and_upcast_attn", "*softmax_in_fp32",
-    "final_logit_softcapping",
-    // The MLP and its experts.
-    "chunk_size_feed_forward", "activation_sparsity_pattern", "decoder_sparse_step", "mlp_layer_types",
-    "num_local_experts", "norm_topk_prob", "top_k_experts", "topk_group", "topk_method"};
-
-// The parts of a file that are read.
-const Keys kParts = {"text_config",   "llm_config",          "language_config",   "per_layer_config",
-                     "vision_config", "quantization_config", "compression_config"};
-
-bool any_matches(Keys patterns, std::string_view key) {
-  return std::ranges::any_of(patterns, [&](std::string_view pattern) { return matches(pattern, key); });
-}
-
 bool is_off(std::string_view name, const Json& value) {
   const bool on_by_default = name.find("causal") != name.npos;
   return value.empty() || (!on_by_default && (value == false || value == 0));
@@ -117,11 +19,11 @@ bool is_off(std::string_view name, const Json& value) {
 
 bool is_unknown(const Section& section, const std::string& key, const Json& value) {
   const std::string name = lower_case(key);
-  if (is_off(name, value) || section.ignores(name) || any_matches(kHarmless, name)) return false;
-  if (!section.checked() && any_matches(kUsual, key)) return false;
+  if (is_off(name, value) || section.ignores(name) || is_listed_key("harmless", name)) return false;
+  if (!section.checked() && is_listed_key("usual", key)) return false;
   // In other letters, a key would be passed over for its default.
-  if (section.takes(name) || any_matches(kCommon, name) || any_matches(kParts, name)) return name != key;
-  return std::ranges::any_of(kSuspectParts, [&](auto part) { return name.find(part) != name.npos; });
+  if (section.takes(name) || is_listed_key("common", name)) return name != key;
+  return is_listed_key("suspect", name);
 }
 
 void note_keys(const Checkpoint& checkpoint, Model& model) {
