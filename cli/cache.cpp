@@ -166,7 +166,7 @@ int cache_covers(const Request& request) {
               complete ? found.kernels : std::ssize(found.misses), counted(found.kernels, "kernel"),
               counted(found.buckets, "bucket"), complete ? "found in" : "missing from",
               files.empty() ? "no cache" : fmt::format("{}", fmt::join(files, ", ")));
-    for (const std::string& gap : found.uncovered) print_out("  not checked: {}\n", gap);
+    for (const std::string& gap : found.uncovered) print_out("  {}\n", gap);
   }
   return covered ? 0 : kFailure;
 }

@@ -9,7 +9,8 @@
 // An entry of "multimodal" gives the types of a text_config and a vision_config that do not name their own.
 // "aliases" are text types that engines run with another type's code.
 // "keys" has lists of wildcards:
-//   suspect   may change attention, so is named unless something else here knows it.
+//   suspect   may change attention, so is named unless something else here knows it. The key is matched with
+//             an underscore at each end, so "*_mla_*" finds a whole word.
 //   common    is read, and means the same in every type.
 //   usual     is read in its usual sense for a type that is not listed, and so is named anyway.
 //   harmless  acts before or after attention, or on its scale, which is not compiled in.

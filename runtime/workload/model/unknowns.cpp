@@ -23,7 +23,7 @@ bool is_unknown(const Section& section, const std::string& key, const Json& valu
   if (!section.checked() && is_listed_key("usual", key)) return false;
   // In other letters, a key would be passed over for its default.
   if (section.takes(name) || is_listed_key("common", name)) return name != key;
-  return is_listed_key("suspect", name);
+  return is_listed_key("suspect", fmt::format("_{}_", name));
 }
 
 void note_keys(const Checkpoint& checkpoint, Model& model) {
