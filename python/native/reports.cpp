@@ -84,15 +84,11 @@ nb::object report(const PrewarmReport& r) {
   return make("PrewarmReport", r.gpu, r.compiled, r.cached, r.tuned, r.buckets, r.complete, r.searches);
 }
 
-<<<<<<< HEAD
 nb::object report(const PreloadReport& r) {
   return make("PreloadReport", r.kernels, r.compiled, r.workspace_bytes);
 }
 
-nb::object report(const Coverage& c) { return make("Coverage", c.buckets, c.kernels, c.misses); }
-=======
 nb::object report(const Coverage& c) { return make("Coverage", c.buckets, c.kernels, c.misses, c.uncovered); }
->>>>>>> model
 
 nb::object report(const std::vector<Inspection>& inspections) { return to_python(inspections); }
 
