@@ -34,7 +34,7 @@ class HotforgeImpl(stock.FlashAttentionImpl):
         self.kind: Kind | None = None
         self.cached = self.attn_type == AttentionType.DECODER
 
-    def obstacle(self, layer: Any, config: Any) -> str:
+    def obstacle(self, layer: Any, spec: Any, config: Any) -> str:
         """Why hotforge might be wrong or slower here, or an empty string."""
         reasons = {
             f"the model's own attention, {type(self).__name__}": type(self) is not HotforgeImpl,
@@ -47,7 +47,8 @@ class HotforgeImpl(stock.FlashAttentionImpl):
             "image tokens that see each other": config.model_config.is_mm_prefix_lm and layer.use_mm_prefix,
             "documents whose tokens see each other": getattr(layer, "doc_range_segments", False),
             "a window that keeps the prompt": config.model_config.rswa_window is not None,
-            "a decoder that is not causal": config.model_config.is_diffusion,
+            "a decoder that is not causal": config.model_config.is_diffusion
+            or getattr(spec, "non_causal", False),
             "decode context parallelism": self.dcp_world_size > 1,
             "cudagraph_mode=FULL, whose graphs serve prompts and decoding alike": (
                 config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
@@ -55,11 +56,11 @@ class HotforgeImpl(stock.FlashAttentionImpl):
         }
         return next((reason for reason, holds in reasons.items() if holds), "")
 
-    def offer(self, name: str, layer: Any, page: int, config: Any) -> None:
-        if obstacle := self.obstacle(layer, config):
+    def offer(self, name: str, layer: Any, spec: Any, config: Any) -> None:
+        if obstacle := self.obstacle(layer, spec, config):
             self.takeover.leave(name, obstacle)
             return
-        limits = limits_of(config)
+        limits, page = limits_of(config), spec.block_size
         if config.model_config.attention_chunk_size:
             # Each chunk becomes a sequence of its own.
             limits = dataclasses.replace(limits, sequences=limits.tokens)
@@ -178,7 +179,7 @@ class HotforgeBuilder(stock.FlashAttentionMetadataBuilder):
         self._impls = [layers[name].impl for name in layer_names]
         for name, impl in zip(layer_names, self._impls, strict=True):
             if isinstance(impl, HotforgeImpl):
-                impl.offer(name, layers[name], kv_cache_spec.block_size, vllm_config)
+                impl.offer(name, layers[name], kv_cache_spec, vllm_config)
 
     def build(self, *arguments: Any, **keywords: Any) -> Any:
         # The constructor runs inside the KV cache's memory pool, so the workspace waits for the first batch.

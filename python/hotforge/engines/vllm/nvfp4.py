@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.kernels.linear import MarlinNvFp4LinearKernel, NvFp4LinearKernel
 
 from hotforge import fp4_gemv
@@ -23,6 +24,11 @@ def kernel_of(layer: Any) -> Any:
     return next((each for each in kernels if isinstance(each, NvFp4LinearKernel)), None)
 
 
+def name_of(layer: Any) -> str:
+    """Not every linear layer knows its own name."""
+    return f"nvfp4 {id(layer)}"
+
+
 def register(takeover: Takeover, config: Any) -> None:
     """vLLM names Marlin's class outright for weight-only layers, so no registered kernel could outrank it."""
     global _takeover
@@ -40,12 +46,15 @@ def register(takeover: Takeover, config: Any) -> None:
 
 def _take(takeover: Takeover, config: Any, layer: Any) -> bool:
     n, k = layer.output_size_per_partition, layer.input_size_per_partition
+    if envs.VLLM_BATCH_INVARIANT:
+        takeover.leave(name_of(layer), "NVFP4 under VLLM_BATCH_INVARIANT, as its sums depend on the rows")
+        return False
     if layer.weight.shape != (n, k // 2) or layer.weight_scale.shape != (n, k // 16):
-        takeover.leave(layer.prefix, "NVFP4 weights that are padded or swizzled")
+        takeover.leave(name_of(layer), "NVFP4 weights that are padded or swizzled")
         return False
     if layer.params_dtype not in DTYPES or not isinstance(config.additional_config, dict):
         takeover.leave(
-            layer.prefix, f"NVFP4 with {layer.params_dtype}, or an additional_config that is no dict"
+            name_of(layer), f"NVFP4 with {layer.params_dtype}, or an additional_config that is no dict"
         )
         return False
     variant = {
@@ -60,7 +69,7 @@ def _take(takeover: Takeover, config: Any, layer: Any) -> bool:
     # A layer may hand its bias to the kernel, or keep it for later.
     if getattr(layer, "bias", None) is not None:
         cases += linear_cases(f"gemv/{n}x{k}-bias", variant | {"bias": DTYPES[layer.bias.dtype]}, tokens)
-    kind = takeover.offer(layer.prefix, f"NVFP4 linear, {n} x {k}", cases)
+    kind = takeover.offer(name_of(layer), f"NVFP4 linear, {n} x {k}", cases)
     takeover.load()
     if not kind.ready:
         return False

@@ -52,9 +52,11 @@ def _leave_the_rest(takeover: Takeover, worker: Any, parts: frozenset[str]) -> N
     for name, layer in [*layers.items(), *worker.get_model().named_modules()]:
         if isinstance(layer, MMEncoderAttention):
             takeover.leave(name, "attention in an image or audio encoder")
-        elif (kernel := nvfp4.kernel_of(layer)) and not takeover.knows(layer.prefix):
+        elif (kernel := nvfp4.kernel_of(layer)) and not takeover.knows(nvfp4.name_of(layer)):
             other = f"NVFP4 on {type(kernel).__name__}; pass --linear-backend marlin to let hotforge in"
-            takeover.leave(layer.prefix, other if "nvfp4" in parts else "HOTFORGE_ENABLE does not name nvfp4")
+            takeover.leave(
+                nvfp4.name_of(layer), other if "nvfp4" in parts else "HOTFORGE_ENABLE does not name nvfp4"
+            )
         elif layers.get(name) is not layer or takeover.knows(name):
             continue
         elif isinstance(layer, MLAAttention):
