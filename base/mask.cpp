@@ -31,6 +31,8 @@ Mask Mask::key_range(const Tensor& first, const Tensor& end) {
   return Mask(Node{.kind = Kind::key_range, .first = first, .second = end});
 }
 
+Mask Mask::spans(const Tensor& bounds) { return Mask(Node{.kind = Kind::spans, .first = bounds}); }
+
 Mask Mask::tensor(const Tensor& values) { return Mask(Node{.kind = Kind::tensor, .first = values}); }
 
 Mask Mask::alibi(const Tensor& slopes) { return Mask(Node{.kind = Kind::alibi, .first = slopes}); }

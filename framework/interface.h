@@ -30,7 +30,7 @@ struct Dim {
 struct Result {
   /// The first whose tensors are all present, and whose integers positive.
   std::vector<std::vector<Dim>> shapes;
-  /// By default that of the first argument.
+  /// By default that of the first argument, or bf16 if that is e4m3.
   std::optional<DType> dtype;
   /// If given, a keyword that chooses another dtype.
   std::string_view dtype_keyword;

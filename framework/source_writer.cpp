@@ -18,7 +18,8 @@ std::string repeated(const char* pattern, int count, std::string_view line_break
   return text;
 }
 
-std::string wgmma_definition(DType operands, WgmmaShape shape) {
+std::string wgmma_definition(WgmmaShape shape) {
+  const DType operands = shape.operands;
   const bool fp8 = operands == DType::e4m3;
   const int count = shape.width / 2;
   const std::string opcode = fmt::format("wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{2}", shape.width,
@@ -47,14 +48,14 @@ std::string wgmma_definition(DType operands, WgmmaShape shape) {
                        repeated("\"+f\"(d[{}])", count, "\n          "), inputs);
   };
   return fmt::format(
-      "template <>\nstruct WgmmaRun<{0}, {1}> {{\n"
+      "template <>\nstruct WgmmaRun<{5}, {0}, {1}> {{\n"
       "  template <bool kTransposeB = false, class A, class B>\n"
       "  HF_INLINE static void from_shared(float (&d)[{2}], A a, B b, bool accumulate) {{\n{3}  }}\n"
       "  template <bool kTransposeB = false, class B>\n"
       "  HF_INLINE static void from_registers(float (&d)[{2}], const u32* a, B b, bool accumulate) {{\n{4}  "
       "}}\n"
       "}};\n",
-      shape.width, shape.steps, count, statement(false), statement(true));
+      shape.width, shape.steps, count, statement(false), statement(true), device_type(operands));
 }
 
 }  // namespace
@@ -93,9 +94,11 @@ SourceWriter& SourceWriter::include(std::string_view header) {
   return *this;
 }
 
-SourceWriter& SourceWriter::wgmma(DType operands, const std::set<WgmmaShape>& shapes) {
-  std::string text = "#include \"templates/ptx/wgmma.cuh\"\nnamespace hotforge::ptx {\n";
-  for (const WgmmaShape shape : shapes) text += wgmma_definition(operands, shape);
+SourceWriter& SourceWriter::wgmma(const std::set<WgmmaShape>& shapes) {
+  std::string text =
+      "#include \"templates/common/numeric.cuh\"\n#include \"templates/ptx/wgmma.cuh\"\nnamespace "
+      "hotforge::ptx {\n";
+  for (const WgmmaShape shape : shapes) text += wgmma_definition(shape);
   generate("generated/wgmma.cuh", text + "}\n");
   return *this;
 }

@@ -17,6 +17,8 @@ std::string_view device_type(DType dtype);
 
 /// `steps` products of 64 rows and `width` columns into one accumulator.
 struct WgmmaShape {
+  /// fp16, bf16 or e4m3.
+  DType operands = DType::bf16;
   int width = 0;
   int steps = 1;
 
@@ -43,8 +45,8 @@ class SourceWriter {
   SourceWriter& entry(std::string_view name, std::string_view kernel);
 
   SourceWriter& include(std::string_view header);
-  /// Defines ptx::WgmmaRun for each shape, on fp16, bf16 or e4m3 operands. Call it at most once.
-  SourceWriter& wgmma(DType operands, const std::set<WgmmaShape>& shapes);
+  /// Defines ptx::WgmmaRun for each shape. Call it at most once.
+  SourceWriter& wgmma(const std::set<WgmmaShape>& shapes);
   /// Defines `struct <type>` in the namespace `scope`, of the functor's fields and source. The included
   /// headers' names are visible to it. `<type>::from(const u64* words)` makes one from its fields' bits, a
   /// word each.

@@ -13,7 +13,6 @@ from bench.batch import Batch, int32, offsets
 from bench.checks import AttentionRows, sample
 from bench.peers import fa3
 from bench.trial import Case, Entry, Trial, checked, copies_for
-from hotforge.compat.flash_attn import flash_attn_varlen_func
 
 KEYS = {
     *("id", "op", "heads", "kv_heads", "depth", "dtype", "q_dtype", "kv_dtype"),
@@ -74,7 +73,7 @@ class Problem(Batch):
         return 4 * pairs * self.heads * self.depth, read, q_size * self.dtype.itemsize
 
     def inputs(self) -> dict[str, Any]:
-        """New tensors, as the keywords of hotforge.flash_attention, and `q_descale` for an e4m3 Q."""
+        """New tensors, as the keywords of hotforge.flash_attention."""
         batch = len(self.keys)
         result: dict[str, Any] = {"max_queries": max(self.queries), "max_keys": self.max_keys}
         q_rows: tuple[int, ...] = (batch, self.queries[0])
@@ -181,13 +180,6 @@ def build(case: Case, config: str | None) -> Trial:
         calls = [functools.partial(hotforge.flash_attention, **inputs, **options) for inputs in copies]
         return Entry(calls, {**facts, "config": plan.config, "origin": plan.origin})
 
-    def drop_in() -> Entry:
-        """flash_attention takes no e4m3 Q. The drop-in call widens it, which is timed too."""
-        if config or problem.batch_invariant:
-            raise ValueError("an e4m3 Q goes through the drop-in call, which takes no pins")
-        calls = [functools.partial(flash_attn_varlen_func, **problem.varlen(inputs)) for inputs in copies]
-        return Entry(calls, {**check(calls[0]()), "origin": "drop-in"})
-
     def flash_attention_3() -> Entry:
         return checked([fa3.attention(**problem.varlen(inputs)) for inputs in copies], check)
 
@@ -206,7 +198,7 @@ def build(case: Case, config: str | None) -> Trial:
         return checked([functools.partial(_sdpa, backend, causal, *each) for each in heads_first()], check)
 
     narrow_q = problem.q_dtype != problem.dtype
-    entries: dict[str, Callable[[], Entry]] = {"hotforge": drop_in if narrow_q else ours}
+    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
     if problem.q_dtype == problem.kv_dtype and problem.slopes is None and not problem.batch_invariant:
         if problem.depth <= fa3.MAX_DEPTH:
             entries["fa3"] = flash_attention_3

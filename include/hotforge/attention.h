@@ -61,6 +61,8 @@ struct AttentionArgs {
   /// either stride 0, and a single value may be [1].
   Tensor k_descale;
   Tensor v_descale;
+  /// The same for an e4m3 q, which needs e4m3 k and v. It too has a value for each KV head.
+  Tensor q_descale;
   /// The most parts that a sequence's keys are cut into, to run side by side. 1 never cuts; 0 is automatic.
   int partitions = 0;
   /// Gives each sequence the same bits whatever else is in the batch, and whatever has been tuned.

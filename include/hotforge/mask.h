@@ -17,14 +17,25 @@ class HOTFORGE_API Mask {
   /// The most simple masks that `&` and `|` may join.
   static constexpr int kMaxParts = 6;
 
-  enum class Kind : std::uint8_t { causal, window, chunked, key_range, tensor, alibi, custom, both, either };
+  enum class Kind : std::uint8_t {
+    causal,
+    window,
+    chunked,
+    key_range,
+    tensor,
+    alibi,
+    custom,
+    both,
+    either,
+    spans
+  };
 
   struct Node {
     Kind kind = Kind::causal;
     /// A window's left and right; a chunk's size.
     int a = 0;
     int b = 0;
-    /// A key range's first and end; a materialized mask; ALiBi's slopes; chunks' starts.
+    /// A key range's first and end; a materialized mask; ALiBi's slopes; chunks' starts; spans' bounds.
     Tensor first;
     Tensor second;
     Functor functor;
@@ -43,6 +54,10 @@ class HOTFORGE_API Mask {
   static Mask chunked_causal(int size);
   /// first[b] <= j < end[b], for left and right padding. Each is int32 [B], and either may be absent.
   static Mask key_range(const Tensor& first, const Tensor& end);
+  /// j == p, or both lie in one of sequence b's spans, such as an image's tokens. `bounds` is int32 [B,
+  /// spans, 2], of each span's first key and end. Empty spans pad it. Join it to a causal mask or a window
+  /// with `|`.
+  static Mask spans(const Tensor& bounds);
   /// [B, Sq, Sk] or [B, H, Sq, Sk]; a dimension of size 1 or stride 0 is broadcast.
   /// An fp16, bf16 or fp32 tensor is added to the scores. A boolean one is true where the key is visible.
   static Mask tensor(const Tensor& values);

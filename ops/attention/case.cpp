@@ -22,8 +22,9 @@ Mask read_expression(const Json& object, int depth) {
   CaseReader reader(object);
   if (!reader.has("kind")) refuse("a mask object has no kind; add one, such as \"kind\": \"causal\"");
   // In the order of Mask::Kind.
-  const auto kind = static_cast<Kind>(reader.choice(
-      "kind", {"causal", "window", "chunked", "key_range", "tensor", "alibi", "custom", "both", "either"}));
+  const auto kind =
+      static_cast<Kind>(reader.choice("kind", {"causal", "window", "chunked", "key_range", "tensor", "alibi",
+                                               "custom", "both", "either", "spans"}));
   Mask::Node node{.kind = kind, .first = placeholder(DType::i32)};
   if (kind == Kind::window) {
     node.a = reader.integer("left", Mask::kUnlimited, kAnyInt, Mask::kUnlimited);
@@ -60,6 +61,7 @@ Json write_expression(const Mask& mask) {
         return {{"kind", "chunked"}, {"size", node.a}};
       case Kind::key_range: return {{"kind", "key_range"}};
       case Kind::tensor: return {{"kind", "tensor"}, {"dtype", to_string(node.first.dtype)}};
+      case Kind::spans: return {{"kind", "spans"}};
       case Kind::alibi: return {{"kind", "alibi"}};
       default: return {{"kind", "custom"}, {"functor", write_functor(node.functor)}};
     }
@@ -102,6 +104,10 @@ void read_case(CaseReader& reader, AttentionProblem& problem) {
   Variant& v = problem.variant;
   if (v.kv_dtype != v.dtype && !v.e4m3_kv())
     refuse("kv_dtype is \"{}\"; use one of {}, e4m3", to_string(v.kv_dtype), to_string(v.dtype));
+  if (v.q_dtype != v.dtype && (v.q_dtype != DType::e4m3 || !v.e4m3_kv()))
+    refuse("q_dtype is \"{}\"; use {}, or e4m3 beside a kv_dtype of e4m3", to_string(v.q_dtype),
+           to_string(v.dtype));
+  if (v.q_dtype == DType::e4m3) v.dtype = v.out_dtype == DType::f16 ? DType::f16 : DType::bf16;
   if (v.heads % v.kv_heads != 0)
     refuse("kv_heads is {}; use a divisor of heads, which is {}", v.kv_heads, v.heads);
   const auto whole = [](int columns, DType dtype) { return columns * size_of(dtype) % 16 == 0; };

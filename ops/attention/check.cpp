@@ -8,17 +8,25 @@
 namespace hotforge::attention {
 namespace {
 
+// That of Q, or beside an e4m3 Q that of a 16-bit output.
+DType working_dtype(const AttentionArgs& args) {
+  if (args.q.dtype != DType::e4m3) return args.q.dtype;
+  return args.out.dtype == DType::f16 ? DType::f16 : DType::bf16;
+}
+
 // Checks q, out and lse, and returns the batch size.
 std::int64_t check_queries(const AttentionArgs& args) {
   const Tensor& q = args.q;
   std::int64_t batch = q.shape[0];
   if (args.q_offsets) {
-    expect("q", q, kFloats, {kAnySize, kAnySize, kAnySize}, "[total, H, D] (as q_offsets is given)");
+    expect("q", q, {DType::bf16, DType::f16, DType::f32, DType::e4m3}, {kAnySize, kAnySize, kAnySize},
+           "[total, H, D] (as q_offsets is given)");
     expect_indices("q_offsets", args.q_offsets, std::max<std::int64_t>(args.q_offsets.shape[0], 1),
                    "[B + 1]");
     batch = args.q_offsets.shape[0] - 1;
   } else {
-    expect("q", q, kFloats, {kAnySize, kAnySize, kAnySize, kAnySize}, "[B, Sq, H, D] (or give q_offsets)");
+    expect("q", q, {DType::bf16, DType::f16, DType::f32, DType::e4m3},
+           {kAnySize, kAnySize, kAnySize, kAnySize}, "[B, Sq, H, D] (or give q_offsets)");
   }
   expect_rows("q", q);
   if (from_end(q, 1) < 1 || from_end(q, 2) < 1)
@@ -103,7 +111,7 @@ void check_scalars(const AttentionArgs& args) {
   if (args.batch_invariant && args.partitions != 0)
     refuse("partitions is {}, but batch_invariant fixes the cuts; pass 0", args.partitions);
   if (args.sinks) {
-    expect("sinks", args.sinks, {args.q.dtype, DType::f32}, {from_end(args.q, 2)}, "[H]");
+    expect("sinks", args.sinks, {working_dtype(args), DType::f32}, {from_end(args.q, 2)}, "[H]");
     expect_rows("sinks", args.sinks);
   }
 }
@@ -122,6 +130,9 @@ Call check(const AttentionArgs& args) {
   check_keys(args, sizes.batch);
   check_outputs(args);
   check_scalars(args);
+  if (args.q_descale && args.q.dtype != DType::e4m3)
+    refuse("q_descale is given, but q is {}, not e4m3; drop it", to_string(args.q.dtype));
+  expect_descale("q_descale", args.q_descale, args.k, sizes.batch);
   expect_descale("k_descale", args.k_descale, args.k, sizes.batch);
   expect_descale("v_descale", args.v_descale, args.k, sizes.batch);
 
@@ -139,7 +150,8 @@ Call check(const AttentionArgs& args) {
   sizes.partitions = args.partitions;
 
   call.variant = {
-      .dtype = args.q.dtype,
+      .dtype = working_dtype(args),
+      .q_dtype = args.q.dtype,
       .kv_dtype = args.k.dtype,
       .out_dtype = args.out.dtype,
       .heads = static_cast<int>(heads),

@@ -185,7 +185,7 @@ const hotforge::attention::AttentionFamily hotforge::attention::kDecode{
     .kernel = {"templates/attention/decode/kernel.cuh", "hotforge::attention::decode", "attention_decode"},
     .settings = decode::kSettings,
     .architectures = {"cp.async", 80},
-    .obstacle = tensor_core_obstacle,
+    .obstacle = decode_obstacle,
     .candidates = decode::candidates,
     .flaw = decode::flaw,
     .load = decode::load,

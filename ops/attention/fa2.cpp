@@ -24,13 +24,13 @@ const Setting kSettings[] = {
 Settings settings_of(const Config& config) { return read_settings<Settings>(kSettings, config); }
 
 Layout layout_of(const Variant& v, const Settings& s) {
-  return layout_of(s, v.depth, v.value_depth, v.e4m3_kv());
+  return layout_of(s, v.depth, v.slice_depth(), v.e4m3_kv());
 }
 
 // Registers that a thread's accumulators and queries take.
 int tile_registers(const Variant& v, const Settings& s) {
   const int queries = s.q_registers ? round_up(v.depth, 16) / 4 : 0;
-  return s.warp_rows / 16 * (s.bn / 2 + round_up(v.value_depth, 16) / 2 + queries);
+  return s.warp_rows / 16 * (s.bn / 2 + round_up(v.slice_depth(), 16) / 2 + queries);
 }
 // The rest of the kernel needs at least the first count. With the second it is safe from spills.
 constexpr int kSpareRegisters = 56;
@@ -52,6 +52,8 @@ std::string flaw(const AttentionProblem& problem, const Gpu& gpu, const Config& 
 
 // Tiles to try, best first where there is plenty of work and of shared memory.
 std::vector<const char*> ideas_for(const Variant& v) {
+  if (v.depth > 256)
+    return {"bm=128 bn=32 stages=1", "bm=64 bn=32 stages=1", "bm=64 bn=16 stages=1", "bm=32 bn=16 stages=1"};
   if (v.value_depth > 128) {
     return {"bm=64 bn=64 stages=1",  "bm=128 bn=80", "bm=128 bn=64",        "bm=128 bn=64 stages=1",
             "bm=128 bn=32 stages=1", "bm=64 bn=32",  "bm=64 bn=32 stages=1"};
@@ -112,10 +114,11 @@ Launch<Call> load(const AttentionProblem& problem, const Gpu& /*gpu*/, const Con
     Params params{};
     fill_params(call, params.attention);
     params.schedule = schedule_for(call.variant, layout.tiling, params.attention, call.sizes);
-    kernel.launch({.blocks = {params.schedule.work_tiles, 1, 1},
-                   .threads = static_cast<u32>(layout.threads),
-                   .programmatic = true},
-                  stream, &params);
+    kernel.launch(
+        {.blocks = {params.schedule.work_tiles, static_cast<u32>(slices_of(call.variant.value_depth)), 1},
+         .threads = static_cast<u32>(layout.threads),
+         .programmatic = true},
+        stream, &params);
   }};
 }
 
@@ -127,7 +130,7 @@ const hotforge::attention::AttentionFamily hotforge::attention::kFa2{
     .kernel = {"templates/attention/sm80/kernel.cuh", "hotforge::attention::fa2", "attention_fa2"},
     .settings = fa2::kSettings,
     .architectures = {"cp.async", 80},
-    .obstacle = tensor_core_obstacle,
+    .obstacle = prefill_obstacle,
     .candidates = fa2::candidates,
     .flaw = fa2::flaw,
     .load = fa2::load,

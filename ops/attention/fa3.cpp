@@ -17,7 +17,7 @@ const Setting kSettings[] = {
     {"pack",          &Settings::pack,               {1, kMaxPack},                "1"},
     {"q_buffers",     &Settings::q_buffers,          {1, kMaxQBuffers},            "2"},
     {"num_qk_stages", &Settings::num_qk_stages,      {1, kMaxQkStages},            "1"},
-    {"scheduler",     &Settings::scheduler,          "transient tiled queued",     "queued"},
+    {"scheduler",     &Settings::scheduler,          "transient tiled queued balanced", "queued"},
     {"chain",         &Settings::chain,              {},                           "1"},
     {"pingpong",      &Settings::pingpong,           {},                           "1"},
     {"overlap",       &Settings::early_exponentials, {0, 128, 4},                  "0", "early_exponentials"},
@@ -35,10 +35,6 @@ int box_of(const AttentionProblem& problem, const Settings& s) {
   return std::gcd(std::gcd(problem.variant.page, s.bn), problem.sizes.span != 0 ? 32 : s.bn);
 }
 
-std::string obstacle(const AttentionProblem& problem) {
-  return problem.variant.e4m3_kv() ? "k and v are e4m3" : tensor_core_obstacle(problem);
-}
-
 std::string flaw(const AttentionProblem& problem, const Gpu& gpu, const Config& config) {
   const Variant& v = problem.variant;
   const Settings s = settings_of(config);
@@ -49,11 +45,13 @@ std::string flaw(const AttentionProblem& problem, const Gpu& gpu, const Config& 
   if (!direct && v.out_dtype == DType::f32) return "fp32 output needs store=direct";
   if (2 * s.early_exponentials > s.bn)
     return fmt::format("overlap is {}; use at most half of bn, {}", s.early_exponentials, s.bn);
-  if (s.split && (s.chain || !direct)) return "split=1 needs chain=0 and store=direct";
+  if (v.e4m3_kv() && s.swizzle != 128) return "an e4m3 cache needs swizzle=128";
+  if (v.slice_depth() != v.value_depth && (s.scheduler != Scheduler::balanced || !direct))
+    return fmt::format("a V of depth {} needs scheduler=balanced and store=direct", v.value_depth);
   if (s.split && v.batch_invariant) return "batch_invariant needs split=0";
   if (s.chain && !direct && s.q_buffers == 1) return "chain=1 needs store=direct or a second Q buffer";
   const Layout layout = layout_of(problem, s);
-  if (const int panels = layout.q_tile.panels(2 * v.depth); panels % s.num_qk_stages != 0)
+  if (const int panels = layout.q_tile.panels(size_of(v.q_dtype) * v.depth); panels % s.num_qk_stages != 0)
     return fmt::format("num_qk_stages is {}; use a divisor of Q's {} panels", s.num_qk_stages, panels);
   if (std::string reason = shared_memory_flaw(gpu, layout.total); !reason.empty()) return reason;
   return register_flaw(layout.consumer_registers - spare_registers(problem, s), layout.consumer_registers);
@@ -63,9 +61,11 @@ void source(const AttentionProblem& problem, const Gpu& /*gpu*/, const Config& c
   const Variant& v = problem.variant;
   const Settings s = settings_of(config);
   const int steps = layout_of(problem, s).qk_stage_steps;
-  const int last_steps = (ceil_div(v.depth, 16) - 1) % steps + 1;
+  const int last_steps = (layout_of(problem, s).qk_steps - 1) % steps + 1;
   writer.constant("int", "kBox", std::to_string(box_of(problem, s)));
-  writer.wgmma(v.dtype, {{s.bn, steps}, {s.bn, last_steps}, {round_up(v.value_depth, 16), s.bn / 16}});
+  writer.wgmma({{v.q_dtype, s.bn, steps},
+                {v.q_dtype, s.bn, last_steps},
+                {v.e4m3_kv() ? DType::f16 : v.dtype, round_up(v.slice_depth(), 16), s.bn / 16}});
 }
 
 }  // namespace
@@ -74,12 +74,13 @@ Settings settings_of(const Config& config) { return read_settings<Settings>(kSet
 
 Layout layout_of(const AttentionProblem& problem, const Settings& settings) {
   const Variant& v = problem.variant;
-  return layout_of(settings, v.depth, v.value_depth, v.page != 0, box_of(problem, settings));
+  return layout_of(settings, {v.depth, v.slice_depth(), size_of(v.q_dtype), size_of(v.kv_dtype)}, v.page != 0,
+                   box_of(problem, settings));
 }
 
 int spare_registers(const AttentionProblem& problem, const Settings& s) {
   constexpr int kBookkeeping = 20;
-  const int tiles = s.bn / 2 + s.bn / 4 + round_up(problem.variant.value_depth, 16) / 2;
+  const int tiles = s.bn / 2 + s.bn / 4 + round_up(problem.variant.slice_depth(), 16) / 2;
   return layout_of(problem, s).consumer_registers - kBookkeeping - tiles;
 }
 
@@ -90,7 +91,7 @@ const hotforge::attention::AttentionFamily hotforge::attention::kFa3{
     .kernel = {"templates/attention/sm90/kernel.cuh", "hotforge::attention::fa3", "attention_fa3"},
     .settings = fa3::kSettings,
     .architectures = {.feature = "wgmma", .least = 90, .and_later = false},
-    .obstacle = fa3::obstacle,
+    .obstacle = prefill_obstacle,
     .candidates = fa3::candidates,
     .flaw = fa3::flaw,
     .source = fa3::source,

@@ -20,6 +20,15 @@ struct Profile {
     const std::int64_t blocks = std::max(ceil_div<std::int64_t>(sizes.total_queries, 64 / pack), sizes.batch);
     const std::int64_t tiles = blocks * (problem.variant.heads / pack);
     waves = static_cast<double>(tiles) / gpu.sms;
+    rows = sizes.queries * pack;
+    sliced = problem.variant.slice_depth() != problem.variant.value_depth;
+    // A few unpaged sequences with as many queries each are taken to be alike. A cache's keys may be any
+    // number.
+    const bool alike = !paged && sizes.batch <= 32 && sizes.queries > kDecodeQueries &&
+                       sizes.total_queries == sizes.batch * sizes.queries;
+    const bool uneven = sizes.batch > 1 && !alike;
+    cuts = !problem.variant.batch_invariant && keys >= 1024 && (uneven || waves <= 4);
+    balances = uneven || cuts || sliced || problem.variant.batch_invariant;
     for (const Mask::Node& node : problem.mask.nodes()) {
       using enum Mask::Kind;
       intricate |= node.kind == tensor || node.kind == alibi || node.kind == custom || node.kind == either;
@@ -37,12 +46,18 @@ struct Profile {
   std::int64_t keys;
   /// Tiles of 64 rows for each SM.
   double waves;
+  /// Of one sequence and one group of heads.
+  std::int64_t rows;
+  bool sliced;
+  /// Whether the batch needs the balanced scheduler, and whether that may have to cut work tiles.
+  bool balances;
+  bool cuts;
 };
 
 // The widest key tile that leaves the softmax room.
 int widest_tile(const Profile& profile, int bm) {
   if (bm == 192) return (profile.depth <= 64 ? 128 : 96) - (profile.gathers ? 16 : 0);
-  return profile.depth <= 128 ? 128 : profile.depth <= 192 ? 96 : 64;
+  return profile.depth <= 128 ? 128 : profile.depth <= 192 ? 96 : profile.depth <= 256 ? 64 : 32;
 }
 
 // A window's work tiles all see as many keys, so some widths leave much less over than others.
@@ -66,22 +81,24 @@ Config tiles_with_rows(Config config, const Profile& profile, int bm) {
 // Changes to the common settings, best guess first.
 std::vector<Config> ideas(const Config& common, const Profile& profile, bool asked_to_split) {
   const int most_rows = profile.depth <= 96 && !profile.intricate ? 192 : 128;
-  const int bm = profile.waves <= 1.5 ? 64 : profile.waves <= 4 ? 128 : most_rows;
-  const Config usual = tiles_with_rows(common, profile, bm);
-  const Config split =
-      overlaid(tiles_with_rows(common, profile, 128), Config("split=1 chain=0 store=direct q_buffers=1"));
+  // Where work tiles can be cut, a few tall ones fill the GPU too.
+  const bool few = profile.waves <= 1.5 && !(profile.cuts && profile.keys >= 2048);
+  const int bm = profile.rows <= 64 || few ? 64 : profile.waves <= 4 || profile.rows <= 128 ? 128 : most_rows;
+  Config usual = tiles_with_rows(common, profile, bm);
+  if (asked_to_split) usual.set("split", 1);
 
-  std::vector<Config> list;
-  if (asked_to_split || (profile.waves <= 1 && profile.keys >= 2048)) list.push_back(split);
-  list.push_back(usual);
-  for (int rows = profile.waves <= 4 ? 64 : 128; rows <= most_rows; rows += 64)
+  std::vector<Config> list{usual};
+  for (int rows = profile.waves <= 4 || profile.rows <= 128 ? 64 : 128; rows <= most_rows; rows += 64)
     list.push_back(tiles_with_rows(common, profile, rows));
   for (const int change : {32, 16, -16, -32})
     list.push_back(Config(usual).set("bn", usual.number("bn") + change));
-  if (profile.waves <= 4 && profile.keys >= 1024) list.push_back(split);
-  // A block for each work tile overlaps nothing between them, so it has a chance only where they are few.
-  if (profile.waves <= 12) list.push_back(Config(usual).set("scheduler", "transient"));
-  for (const char* change : {"scheduler=tiled", "stages=2", "swizzle=64", "chain=0", "pingpong=0"}) {
+  // The tuner sees one set of lengths, so a batch that needs balancing is never offered less.
+  if (!profile.balances) {
+    // A block for each work tile overlaps nothing between them, so it has a chance only where they are few.
+    if (profile.waves <= 12) list.push_back(Config(usual).set("scheduler", "transient"));
+    list.push_back(Config(usual).set("scheduler", "tiled"));
+  }
+  for (const char* change : {"stages=2", "swizzle=64", "chain=0", "pingpong=0"}) {
     list.push_back(overlaid(usual, Config(change)));
   }
   return list;
@@ -97,7 +114,7 @@ int early_exponentials(const AttentionProblem& problem, const Profile& profile, 
 // The config with the least concessions that let it run under the pins; unchanged if none do.
 Config made_to_fit(const AttentionProblem& problem, const Gpu& gpu, const Config& config,
                    const Config& pins) {
-  for (const char* tiles : {"", "bm=128", "bm=128 bn=128", "bm=128 bn=64", "bm=64 bn=32"}) {
+  for (const char* tiles : {"", "bm=128", "bm=128 bn=128", "bm=128 bn=64", "bm=64 bn=32", "bm=64 bn=16"}) {
     Config fitted = overlaid(config, Config(tiles));
     for (const char* buffers :
          {"", "q_buffers=2", "stages=3", "stages=2", "q_buffers=1 chain=0", "store=direct"}) {
@@ -116,7 +133,8 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   const Profile profile(problem, gpu);
   Config common = defaults_of(kFa3.settings);
   common.set("pack", profile.pack);
-  common.set("store", v.out_dtype == DType::f32 ? "direct" : "tma");
+  common.set("scheduler", profile.balances ? "balanced" : "queued").set("split", profile.cuts ? 1 : 0);
+  common.set("store", v.out_dtype == DType::f32 || profile.sliced ? "direct" : "tma");
   common.set("load", profile.gathers ? "gather" : "tma");
 
   std::vector<Config> configs;

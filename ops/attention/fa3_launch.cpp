@@ -10,21 +10,19 @@
 namespace hotforge::attention::fa3 {
 namespace {
 
-// One warp merges a row's parts in turn.
-constexpr u32 kMaxParts = 32;
-
-// The map that Clip describes, with boxes of `rows` rows. The output's boxes also span `heads` heads.
-// Returns the view that the kernel must take its offsets from.
-Strided encode_clipped(const Tensor& tensor, int rows, std::optional<int> heads, int swizzle,
+// The map that Clip describes, with boxes of `rows` rows, which end after `columns`. The output's boxes also
+// span `heads` heads. Returns the view that the kernel must take its offsets from.
+Strided encode_clipped(const Tensor& tensor, int columns, int rows, std::optional<int> heads, int swizzle,
                        TensorMap& map) {
   Strided view = strided(tensor);
   const std::int64_t* const shape = tensor.shape.data() + tensor.rank - 3;
   // A dimension of size 1 may come with any stride, and TMA would refuse some.
   if (shape[0] == 1) view.row = 16;
   if (shape[1] == 1) view.head = 16;
-  driver::TensorMapSpec spec{.rank = 1,
-                             .dims = {static_cast<u64>(shape[2])},
-                             .box = {static_cast<u32>(swizzle / 2)},
+  driver::TensorMapSpec spec{.element_bytes = size_of(tensor.dtype),
+                             .rank = 1,
+                             .dims = {static_cast<u64>(columns)},
+                             .box = {static_cast<u32>(swizzle / size_of(tensor.dtype))},
                              .swizzle = swizzle};
   spec.base = view.data;
   const auto add = [&](int size, std::int64_t stride, int box) {
@@ -51,7 +49,7 @@ class Fa3Launch {
   [[nodiscard]] std::size_t workspace_bytes() const {
     if (settings_.split)
       return kCounterBytes + sizeof(float) * slots() * 4 * layout_.consumers * layout_.part_floats;
-    return settings_.scheduler == Scheduler::queued ? kCounterBytes : 0;
+    return settings_.scheduler >= Scheduler::queued ? kCounterBytes : 0;
   }
 
   void operator()(const Call& call, Stream stream, std::byte* workspace) const {
@@ -59,16 +57,17 @@ class Fa3Launch {
     fill_params(call, params.attention);
     Schedule& schedule = params.schedule =
         schedule_for(call.variant, layout_.tiling, params.attention, call.sizes);
-    if (is_mixed(call.sizes))
-      schedule.short_tiles = params.attention.batch * (call.variant.heads / settings_.pack);
     schedule.counters = reinterpret_cast<u32*>(workspace);
     if (settings_.split) {
-      schedule.parts = parts_of(call, schedule.work_tiles);
+      schedule.parts = balanced() ? call.sizes.partitions : parts_of(call, schedule.work_tiles);
+      schedule.slots = slots();
+      schedule.saturating = saturating(call.variant);
       params.partials = reinterpret_cast<float*>(workspace + kCounterBytes);
     }
-    encode_maps(call.args, params);
-    const u32 tiles = schedule.work_tiles * schedule.parts;
-    const u32 blocks = settings_.scheduler == Scheduler::transient ? tiles : std::min(tiles, resident_);
+    encode_maps(call.args, call.variant, params);
+    const u32 parts = balanced() && settings_.split ? kMaxParts : schedule.parts;
+    const u64 tiles = u64{schedule.work_tiles} * parts * slices_of(call.variant.value_depth);
+    const u32 blocks = settings_.scheduler == Scheduler::transient ? tiles : std::min<u64>(tiles, resident_);
     kernel_.launch(
         {.blocks = {blocks, 1, 1}, .threads = static_cast<u32>(layout_.threads()), .programmatic = true},
         stream, &params);
@@ -76,16 +75,19 @@ class Fa3Launch {
 
  private:
   // The parts that the workspace has room for.
-  [[nodiscard]] u32 slots() const { return 2 * resident_; }
+  [[nodiscard]] u32 slots() const { return std::min((balanced() ? 4 : 2) * resident_, kMaxSlots); }
+  [[nodiscard]] bool balanced() const { return settings_.scheduler == Scheduler::balanced; }
 
-  // Whether most sequences are far shorter than the longest.
-  [[nodiscard]] static bool is_mixed(const Sizes& sizes) {
-    return 2 * sizes.total_queries < sizes.batch * sizes.queries;
+  // Memory gives about 13 bytes a clock for each SM. A lone consumer leaves the tensor cores idle for a
+  // third.
+  [[nodiscard]] float saturating(const Variant& v) const {
+    const double clocks = 1.1 * std::max(settings_.bm, 96) * (v.depth + v.slice_depth()) / 2048;
+    return static_cast<float>(13 * clocks * resident_ / v.key_bytes());
   }
 
   [[nodiscard]] u32 parts_of(const Call& call, u32 work_tiles) const {
     const Sizes& sizes = call.sizes;
-    const u32 room = std::clamp(slots() / work_tiles, 1U, kMaxParts);
+    const u32 room = std::clamp(slots() / work_tiles, 1U, u32{kMaxParts});
     if (sizes.partitions != 0) return std::min<u32>(sizes.partitions, room);
     // Ragged schedules hold indices with no work, so the busy ones are counted from the sizes.
     const std::int64_t busy =
@@ -103,7 +105,7 @@ class Fa3Launch {
     return best;
   }
 
-  void encode_maps(const AttentionArgs& args, Params& params) const {
+  void encode_maps(const AttentionArgs& args, const Variant& v, Params& params) const {
     Tensor q = args.q;
     if (q.rank == 3) {
       // The kernel always gives a sequence coordinate.
@@ -119,12 +121,14 @@ class Fa3Launch {
     if (layout_.box != 0) {
       // With no keys every copy is clipped away, but still needs a valid map.
       const bool no_keys = elements(args.k) == 0;
-      params.attention.k = encode_clipped(no_keys ? q : args.k, layout_.box, {}, settings_.swizzle, params.k);
-      params.attention.v = encode_clipped(no_keys ? q : args.v, layout_.box, {}, settings_.swizzle, params.v);
+      params.attention.k =
+          encode_clipped(no_keys ? q : args.k, v.depth, layout_.box, {}, settings_.swizzle, params.k);
+      params.attention.v =
+          encode_clipped(no_keys ? q : args.v, v.slice_depth(), layout_.box, {}, settings_.swizzle, params.v);
     }
     if (settings_.store == Store::tma)
-      params.attention.out =
-          encode_clipped(args.out, layout_.tokens, settings_.pack, settings_.swizzle, params.out);
+      params.attention.out = encode_clipped(args.out, v.value_depth, layout_.tokens, settings_.pack,
+                                            settings_.swizzle, params.out);
   }
 
   Settings settings_;

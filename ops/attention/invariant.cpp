@@ -46,8 +46,11 @@ Choice for_prompts(const AttentionProblem& problem, const Gpu& gpu) {
 
 // One program holds both kernels.
 void source(const AttentionProblem& problem, const Gpu& gpu, const Config& /*config*/, SourceWriter& writer) {
-  for (const auto& [family, config] : {for_prompts(problem, gpu), for_tokens(problem, gpu)})
-    kOperation.write_kernel(*family, problem, gpu, config, writer);
+  const auto write = [&](const Choice& choice) {
+    kOperation.write_kernel(*choice.family, problem, gpu, choice.config, writer);
+  };
+  write(for_prompts(problem, gpu));
+  if (decode_obstacle(problem).empty()) write(for_tokens(problem, gpu));
 }
 
 Launch<Call> load(const AttentionProblem& problem, const Gpu& gpu, const Config& /*config*/,
@@ -55,8 +58,9 @@ Launch<Call> load(const AttentionProblem& problem, const Gpu& gpu, const Config&
   const auto loaded = [&](const Choice& choice) {
     return choice.family->load(problem, gpu, choice.config, module);
   };
+  Launch<Call> prompts = loaded(for_prompts(problem, gpu));
+  if (!decode_obstacle(problem).empty()) return prompts;
   const Launch<Call> tokens = loaded(for_tokens(problem, gpu));
-  const Launch<Call> prompts = loaded(for_prompts(problem, gpu));
   const auto run = [=](Call call, Stream stream, std::byte* workspace) {
     call.most_queries = kDecodeQueries;
     tokens.run(call, stream, workspace);
@@ -73,7 +77,7 @@ Launch<Call> load(const AttentionProblem& problem, const Gpu& gpu, const Config&
 const AttentionFamily kInvariant{
     .name = "invariant",
     .architectures = {"cp.async", 80},
-    .obstacle = tensor_core_obstacle,
+    .obstacle = prefill_obstacle,
     .source = source,
     .load = load,
 };

@@ -12,6 +12,9 @@ namespace {
 
 using Kind = Mask::Kind;
 
+// Each query looks at all of them.
+constexpr int kMaxSpans = 1 << 16;
+
 int limited(int size) {
   return size == Mask::kUnlimited ? Reach::kUnbounded : std::min(size, Reach::kUnbounded);
 }
@@ -53,6 +56,8 @@ u64* fill_words(const Mask::Node& node, u64* words) {
     case Kind::chunked:
       return tensor ? put({u64(limited(node.a)), address(tensor)}) : put({u64(limited(node.a))});
     case Kind::key_range: return put({address(tensor), address(node.second)});
+    case Kind::spans:
+      return put({address(tensor), stride(tensor, 0), stride(tensor, 1), u64(tensor.shape[1])});
     case Kind::alibi: return put({address(tensor), tensor.rank == 2 ? stride(tensor, 0) : 0});
     case Kind::tensor: {
       const int queries = std::max(tensor.rank - 2, 0);
@@ -83,6 +88,11 @@ void check_mask(const Mask& mask, const Sizes& sizes, std::int64_t heads) {
           : expect("the ALiBi slopes", node.first, {DType::f32}, {heads}, "[H]");
       expect_rows("the ALiBi slopes", node.first);
     }
+    if (node.kind == Kind::spans) {
+      expect("the spans' bounds", node.first, kIndices, {sizes.batch, kAnySize, 2}, "[B, spans, 2]");
+      expect_rows("the spans' bounds", node.first);
+      expect_at_most("the spans' bounds", node.first, "spans", node.first.shape[1], kMaxSpans);
+    }
     if (node.kind == Kind::chunked) expect_keys("the chunks' starts", node.first);
     if (node.kind == Kind::key_range) {
       expect_keys("the key range's first", node.first);
@@ -111,6 +121,7 @@ std::string mask_text(const Mask& mask) {
       case Kind::key_range: return "key_range";
       case Kind::tensor: return fmt::format("tensor:{}", to_string(node.first.dtype));
       case Kind::alibi: return "alibi";
+      case Kind::spans: return "spans";
       default: return fmt::format("{}:{:016x}", node.functor.name(), node.functor.digest());
     }
   };
@@ -137,6 +148,7 @@ void write_mask(SourceWriter& writer, const Mask& mask) {
       case Kind::chunked: return fmt::format("{}<{}>", node.first ? "ShiftedChunks" : "Chunked", word);
       case Kind::key_range: return fmt::format("KeyRange<{}>", word);
       case Kind::tensor: return fmt::format("Materialized<{}, {}>", word, device_type(node.first.dtype));
+      case Kind::spans: return fmt::format("Spans<{}>", word);
       case Kind::alibi: return fmt::format("Alibi<{}>", word);
       default: {
         const std::string type = fmt::format("Functor{}", functors++);
@@ -158,6 +170,7 @@ Mask mask_of(const Mask::Node& node) {
     case Kind::chunked: return Mask::chunked(node.a, node.first);
     case Kind::key_range: return Mask::key_range(node.first, node.second);
     case Kind::tensor: return Mask::tensor(node.first);
+    case Kind::spans: return Mask::spans(node.first);
     case Kind::alibi: return Mask::alibi(node.first);
     default: return Mask::custom(node.functor);
   }
@@ -199,6 +212,8 @@ Reach reach_of(const Mask& mask) {
       case Kind::causal: return {.right = 0};
       case Kind::window: return {limited(node.a), limited(node.b)};
       case Kind::chunked: return {.chunk = limited(node.a)};
+      // Most tokens are in none.
+      case Kind::spans: return {0, 0};
       default: return {};
     }
   };

@@ -80,6 +80,7 @@ const Declared<P>& kOperation = declare<P>({
             {"top_left",            &Args::top_left},
             {"max_queries",         &Args::max_queries},
             {"max_keys",            &Args::max_keys},
+            {"q_descale",           &Args::q_descale},
             {"k_descale",           &Args::k_descale},
             {"v_descale",           &Args::v_descale},
             {"partitions",          &Args::partitions},
@@ -102,6 +103,7 @@ const Declared<P>& kOperation = declare<P>({
         {"v_depth",         &Variant::value_depth,     {1, kMaxDepth},         like("depth"),   " v_depth={}",       "kValueDepth"},
         {"out_dtype",       &Variant::out_dtype,       "bf16 fp16 fp32",       like("dtype"),   " out={}",           "Output"},
         {"kv_dtype",        &Variant::kv_dtype,        "bf16 fp16 fp32 e4m3",  like("dtype"),   " kv={}",            "KvElement"},
+        {"q_dtype",         &Variant::q_dtype,         "bf16 fp16 fp32 e4m3",  like("dtype"),   " q={}",             "QElement"},
         {kNoKey,            &Variant::page,            {},                     0,               " page={}",          "kPage"},
         {kNoKey,            &Variant::softcap,         {},                     false,           " softcap",          "kSoftcap"},
         {"any_scale",       &Variant::any_scale,       {},                     false,           " any_scale",        "kAnyScale",  Serves::lower},
@@ -141,6 +143,7 @@ void fill_params(const Call& call, AttentionParams& p) {
   p.out = strided(args.out);
   p.lse = strided_lse(args.lse);
   p.sinks = args.sinks ? args.sinks.data : nullptr;
+  p.q_descale = descale_of(args.q_descale);
   p.k_descale = descale_of(args.k_descale);
   p.v_descale = descale_of(args.v_descale);
   p.q_offsets = indices(args.q_offsets);
@@ -166,7 +169,7 @@ void fill_params(const Call& call, AttentionParams& p) {
   p.fill_lse = padded && args.fill_lse && args.lse;
   if (is_all_padding(args)) {
     p.q_offsets = p.q_lengths = p.kv_offsets = p.kv_lengths = p.new_key_offsets = p.slot_table = nullptr;
-    p.k_descale = p.v_descale = {};
+    p.q_descale = p.k_descale = p.v_descale = {};
     p.fewest_queries = kMaxLength + 1;
   }
   fill_mask_words(args.mask, p.mask);

@@ -6,6 +6,7 @@
 #include "hotforge/attention.h"
 #include "ops/attention/mask_expression.h"
 #include "templates/attention/common/schedule.cuh"
+#include "templates/attention/common/traits.cuh"
 
 namespace hotforge::attention {
 
@@ -23,6 +24,8 @@ constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
 /// and LSE.
 struct Variant {
   DType dtype = DType::bf16;
+  /// `dtype`, or e4m3. `dtype` is then the type of sinks, and of any 16-bit product.
+  DType q_dtype = DType::bf16;
   DType kv_dtype = DType::bf16;
   DType out_dtype = DType::bf16;
   int heads = 0;
@@ -42,6 +45,8 @@ struct Variant {
 
   [[nodiscard]] bool e4m3_kv() const { return kv_dtype == DType::e4m3; }
   [[nodiscard]] int group() const { return heads / kv_heads; }
+  /// The columns of V that the prefill kernels take at a time.
+  [[nodiscard]] int slice_depth() const { return value_depth / slices_of(value_depth); }
   /// Of one key and its value, for one head.
   [[nodiscard]] int key_bytes() const { return (depth + value_depth) * size_of(kv_dtype); }
   friend bool operator==(const Variant&, const Variant&) = default;
@@ -115,8 +120,14 @@ inline bool is_all_padding(const AttentionArgs& args) {
 /// The one to prefer on Hopper. It looks only at the sizes' bucket.
 const AttentionFamily& first_family(const Variant& variant, const Sizes& sizes);
 
-/// Why the tensor-core kernels cannot take a problem; empty if they can.
-std::string tensor_core_obstacle(const AttentionProblem& problem);
+/// Why a tensor-core kernel that goes up to that depth cannot take a problem; empty if it can.
+std::string tensor_core_obstacle(const AttentionProblem& problem, int most_depth);
+inline std::string prefill_obstacle(const AttentionProblem& problem) {
+  return tensor_core_obstacle(problem, 512);
+}
+inline std::string decode_obstacle(const AttentionProblem& problem) {
+  return tensor_core_obstacle(problem, 256);
+}
 
 /// How many heads of a group should share a tile of `bm` rows, which is filled in `parts` equal parts of
 /// whole tokens. Sharing shortens a tile's run of tokens, so less of it hangs over a diagonal or a sequence's

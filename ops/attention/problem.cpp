@@ -70,20 +70,16 @@ Work work_of(const AttentionProblem& problem) {
     queries += static_cast<double>(group.queries) * group.count;
   }
   const Variant& v = problem.variant;
-  const int row_bytes = v.depth * size_of(v.dtype) + v.value_depth * size_of(v.out_dtype);
+  const int row_bytes = v.depth * size_of(v.q_dtype) + v.value_depth * size_of(v.out_dtype);
   return {2 * pairs * v.heads * (v.depth + v.value_depth),
           queries * v.heads * row_bytes + keys * v.kv_heads * v.key_bytes()};
 }
 
 const AttentionFamily& first_family(const Variant& v, const Sizes& sizes) {
-  constexpr std::int64_t kUnbalancedKeys = 8192;
   if (v.batch_invariant) return kInvariant;
-  if (sizes.queries > kDecodeQueries) return kFa3;
-  // Past two passes over the keys, a wgmma tile that holds the whole group is quicker.
-  const bool many_rows = Bucket::round(sizes.queries) * v.group() > 2 * std::int64_t{decode_rows(v)};
-  // But FA3 does not even out lengths, so one long sequence among short ones would leave most SMs idle.
-  const bool even_enough = sizes.batch == 1 || sizes.keys <= kUnbalancedKeys;
-  return many_rows && even_enough && v.group() <= 64 && !v.e4m3_kv() ? kFa3 : kDecode;
+  if (sizes.queries > kDecodeQueries || std::max(v.depth, v.value_depth) > 256) return kFa3;
+  // Past one pass over the keys, a wgmma tile that holds the whole group is quicker.
+  return Bucket::round(sizes.queries) * v.group() > decode_rows(v) ? kFa3 : kDecode;
 }
 
 void reorder(const AttentionProblem& problem, Families& families) {
@@ -106,13 +102,13 @@ std::string warning(const AttentionProblem& problem, const Config& pins, const S
                      kOperation.variant_of(problem), family, passed_over, reason);
 }
 
-std::string tensor_core_obstacle(const AttentionProblem& problem) {
+std::string tensor_core_obstacle(const AttentionProblem& problem, int most_depth) {
   const Variant& v = problem.variant;
   if (v.dtype == DType::f32) return "q is fp32, and tensor cores take fp16 or bf16";
   for (const int depth : {v.depth, v.value_depth}) {
-    const int step = 16 / size_of(v.kv_dtype);
-    if (depth % step != 0 || depth > 256)
-      return fmt::format("depth {} is not a multiple of {} up to 256", depth, step);
+    const int step = slices_of(depth) * 16 / size_of(v.kv_dtype);
+    if (depth % step != 0 || depth > most_depth)
+      return fmt::format("depth {} is not a multiple of {} up to {}", depth, step, most_depth);
   }
   if (v.unaligned) return "the addresses and strides of q, k, v and out are not all multiples of 16 bytes";
   return {};
@@ -134,17 +130,14 @@ int best_pack(const AttentionProblem& problem, int bm, int parts) {
 
 Schedule schedule_for(const Variant& variant, Tiling tiling, const AttentionParams& params,
                       const Sizes& sizes) {
-  // A section's keys and values take about this much of L2.
-  constexpr std::int64_t kSectionBytes = 16 << 20;
   const bool ragged = params.q_offsets != nullptr;
   const std::int64_t head_bytes = std::max<std::int64_t>(sizes.keys, 1) * variant.key_bytes();
   const std::int64_t kv_heads = variant.kv_heads * (ragged ? 1 : sizes.batch);
-  // Sections of equal size, as a small last one would end the launch with a few long work tiles.
-  const std::int64_t sections = ceil_div(kv_heads, std::max<std::int64_t>(kSectionBytes / head_bytes, 1));
   const std::int64_t work_tiles =
       schedule_length(ragged, params.batch, params.q_rows, tiling.tokens) * (variant.heads / tiling.heads);
   return {static_cast<u32>(work_tiles),
-          static_cast<u32>(ceil_div(kv_heads, sections) * (variant.group() / tiling.heads))};
+          static_cast<u32>(section_of<std::int64_t>(kv_heads, kSectionBytes / head_bytes) *
+                           (variant.group() / tiling.heads))};
 }
 
 }  // namespace hotforge::attention

@@ -26,7 +26,7 @@ void add_queries(const AttentionProblem& problem, const Sizes& sizes, AttentionA
   } else if (!even) {
     args.q_lengths = data.integers(queries);
   }
-  args.q = data.random(v.dtype, joined(rows, {v.heads, v.depth}));
+  args.q = data.random(v.q_dtype, joined(rows, {v.heads, v.depth}));
   args.out = data.output(v.out_dtype, joined(rows, {v.heads, v.value_depth}));
   if (problem.lse) args.lse = data.output(DType::f32, lse);
 }
@@ -57,6 +57,12 @@ Mask stand_in(const Mask::Node& node, const Sizes& sizes, int heads, TestData& d
     case Mask::Kind::chunked:
       return Mask::chunked(node.a, node.first ? data.zeros(DType::i32, {sizes.batch}) : Tensor());
     case Mask::Kind::key_range: return Mask::key_range(data.zeros(DType::i32, {sizes.batch}), {});
+    case Mask::Kind::spans: {
+      // An image at the end of the longest sequence, and the same keys of the others.
+      const auto end = static_cast<int>(sizes.keys);
+      return Mask::spans(Tensor(data.integers({std::max(end - 256, 0), end}).data, DType::i32,
+                                {sizes.batch, 1, 2}, {0, 2, 1}));
+    }
     case Mask::Kind::alibi: return Mask::alibi(data.random(DType::f32, {heads}, 0.002F, 0.01F));
     case Mask::Kind::custom: return Mask::custom(data.stand_in(node.functor, sizes.keys + sizes.queries));
     case Mask::Kind::tensor: {
@@ -96,6 +102,7 @@ void make_test_inputs(const AttentionProblem& problem, AttentionArgs args, TestD
   for (Tensor* descale : {&args.k_descale, &args.v_descale}) {
     if (v.e4m3_kv()) *descale = data.random(DType::f32, {sizes.batch, v.kv_heads}, 0.1F, 0.8F);
   }
+  if (v.q_dtype == DType::e4m3) args.q_descale = data.floats({1.25F}, {1});
   if (problem.sinks) args.sinks = data.random(DType::f32, {v.heads});
   args.mask =
       transform(problem.mask, [&](const Mask::Node& node) { return stand_in(node, sizes, v.heads, data); });

@@ -82,8 +82,9 @@ std::vector<Config> candidates(const GemvProblem& problem, const Gpu& gpu, const
 void source(const GemvProblem& problem, const Gpu& /*gpu*/, const Config& config, SourceWriter& writer) {
   const Settings s = settings_of(config);
   std::set<WgmmaShape> shapes;
-  for (int i = 0; i < s.widths(); ++i) shapes.insert({s.bm - i * s.width_step(), 4 * s.panels});
-  writer.wgmma(problem.variant.dtype, shapes);
+  for (int i = 0; i < s.widths(); ++i)
+    shapes.insert({problem.variant.dtype, s.bm - i * s.width_step(), 4 * s.panels});
+  writer.wgmma(shapes);
 }
 
 // Boxes of `box_rows` rows of `box_bytes`, swizzled over their whole width.

@@ -93,7 +93,7 @@ std::vector<Config> candidates(const IndexProblem& problem, const Gpu& gpu, cons
 
 void write_wgmma(const IndexProblem& problem, const Gpu& /*gpu*/, const Config& config,
                  SourceWriter& writer) {
-  writer.wgmma(DType::e4m3, {{layout_of(problem.variant, config).columns()}});
+  writer.wgmma({{DType::e4m3, layout_of(problem.variant, config).columns()}});
 }
 
 Launch<Call> load(const IndexProblem& problem, const Gpu& gpu, const Config& config,

@@ -89,6 +89,11 @@ class Mask:
         return _mask(words, inputs=tuple([each for each in (first, end) if each is not None]))
 
     @staticmethod
+    def spans(bounds: Tensor) -> Mask:
+        """j == p, or both lie in one span. `bounds` is int32 [B, spans, 2], of each one's first key and end."""
+        return _mask(("spans",), inputs=(bounds,))
+
+    @staticmethod
     def tensor(values: Tensor) -> Mask:
         """Adds a float tensor to the scores, or shows the keys where a boolean one is true."""
         return _mask(("tensor",), inputs=(values,))

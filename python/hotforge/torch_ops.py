@@ -136,6 +136,7 @@ def _results(function: str, given: dict[str, Any]) -> Any:
             continue
         if name not in given:
             dtype = getattr(torch, rule["dtype"]) if rule["dtype"] else first.dtype
+            dtype = torch.bfloat16 if dtype == torch.float8_e4m3fn else dtype
             dtype = _float_dtype(keyword, given.pop(keyword)) if keyword in given else dtype
             given[name] = first.new_empty(_shape(rule["shapes"], given), dtype=dtype)
             if rule["fill_flag"]:

@@ -165,7 +165,10 @@ nb::object Arguments::allocate(const Argument& argument, nb::handle dtype) {
   }
   // Without a shape, some input is wrong, and the library will say which.
   const std::span shape = std::span(like.shape).first(std::max(like.rank, 1));
-  const nb::object name = dtype.is_none() ? dtype_name(rule.dtype) : float_name(rule.dtype_keyword, dtype);
+  const bool narrow =
+      !rule.dtype && parameters_.arguments.front().member.of<Tensor>(args.get()).dtype == DType::e4m3;
+  const nb::object name =
+      dtype.is_none() ? dtype_name(narrow ? DType::bf16 : rule.dtype) : float_name(rule.dtype_keyword, dtype);
   nb::object tensor = call.allocate(argument.name, shape, name);
   read(argument, tensor);
   if (!rule.fill_flag.empty()) parameters_[rule.fill_flag].member.of<bool>(args.get()) = true;

@@ -37,6 +37,7 @@ class Reader {
     if (kind == "causal") return Mask::causal();
     if (kind == "chunked") return Mask::chunked(number<int>("size"));
     if (kind == "tensor") return Mask::tensor(tensor("values"));
+    if (kind == "spans") return Mask::spans(tensor("bounds"));
     if (kind == "alibi") return Mask::alibi(tensor("slopes"));
     if (kind == "custom") return Mask::custom(functor());
     refuse("the mask has a part \"" + std::string(kind) + "\"; trace its graph again with this release");

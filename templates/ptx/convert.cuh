@@ -40,4 +40,10 @@ HF_INLINE u32 widen_e4m3(u32 bytes, bool high) {
   return pair;
 }
 
+template <class T>
+HF_INLINE uint4 widen_eight(uint2 bytes) {
+  return {widen_e4m3<T>(bytes.x, false), widen_e4m3<T>(bytes.x, true), widen_e4m3<T>(bytes.y, false),
+          widen_e4m3<T>(bytes.y, true)};
+}
+
 }  // namespace hotforge::ptx

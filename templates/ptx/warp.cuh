@@ -41,6 +41,15 @@ HF_INLINE float quad_sum(float value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
+/// Every lane gets the same bits.
+HF_INLINE float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
+HF_INLINE void prefetch_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" : : "l"(from)); }
+
 /// The sum over this lane and those below it.
 template <class T>
 HF_INLINE T inclusive_scan(T value) {

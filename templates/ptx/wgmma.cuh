@@ -14,7 +14,7 @@ namespace hotforge::ptx {
 ///   from_shared<bool kTransposeB>(float (&d)[N / 2], A a, B b, bool accumulate)
 ///   from_registers<bool kTransposeB>(float (&d)[N / 2], const u32* a, B b, bool accumulate)
 /// a(step) and b(step) give descriptors; A in registers takes four a step.
-template <int N, int kSteps>
+template <class Operand, int N, int kSteps>
 struct WgmmaRun;
 
 /// Comes first, and after any ordinary write to an accumulator or to A's registers.

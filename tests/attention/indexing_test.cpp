@@ -16,7 +16,7 @@ using namespace attention;
 bool locate(const AttentionParams& p, Schedule schedule, Tiling tiling, int heads, u32 index,
             TileCoord& place) {
   const BatchSpan span = batch_span_at(p, tiling, index / (heads / tiling.heads));
-  if (span.blocks != 0) place = place_in(span, schedule, tiling, heads, index);
+  if (span.blocks != 0) place = place_in(span, schedule.section, tiling, heads, index);
   return span.blocks != 0;
 }
 
@@ -85,11 +85,12 @@ RC_GTEST_PROP(AttentionSchedule, AWorkTilesPartsTakeEachTileOnceAndKnowTheirCoun
   const u32 parts = between(1, 50);
   int next = whole.origin;
   std::vector<u32> counts;
-  for (u32 slot = 3 * parts; slot < 4 * parts; ++slot) {
+  const int longest = between(0, 60);
+  for (u32 index = 0; index < parts; ++index) {
     WorkTile part = whole;
-    cut(part, tiling, slot, parts);
+    cut(part, tiling, 7, index, parts, longest);
     if (part.key_tiles == 0) continue;
-    RC_ASSERT(part.origin == next && part.slot == 3 * parts + counts.size());
+    RC_ASSERT(part.origin == next && part.first_slot == 7U && part.part == counts.size());
     next += part.key_tiles * tiling.bn;
     counts.push_back(part.parts);
   }

@@ -13,6 +13,7 @@ using merge::merge_weights;
 template <class M, int kPageKeys, class T, class Out, int kQkDepth, int kVDepth, bool kAligned, class Kv>
 struct Traits {
   using Element = T;
+  using QElement = T;
   using KvElement = Kv;
   using Output = Out;
   using Mask = M;

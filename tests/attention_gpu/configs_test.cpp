@@ -39,12 +39,57 @@ TEST_F(AttentionSmoke, EachFamilyTakesEachKindOfOperand) {
   on_each_family(paged(uneven(72, prefix_lm()), 3));
 }
 
+Case narrow(Case c, bool queries_too) {
+  c.e4m3_kv = true;
+  c.e4m3_q = queries_too;
+  c.k_descales = {0.5F, 1.5F, 0.8F};
+  c.v_descales = {0.7F};
+  if (queries_too) c.q_descales = {1.25F};
+  return c;
+}
+
+// Two long decodes beside short ones, drafts and prompts, so that work tiles of both queues are cut.
+Case skewed(int depth) {
+  Case c = paged(uneven(depth, causal()), 16);
+  c.queries = {1, 1, 4, 0, 40, 90};
+  c.keys = {9000, 5001, 700, 0, 3000, 90};
+  c.queries.insert(c.queries.end(), 40, 1);
+  c.keys.insert(c.keys.end(), 40, 130);
+  c.sinks = {1, 2, 3};
+  return c;
+}
+
+TEST_F(AttentionSmoke, EachFamilyTakesE4m3AndDeepHeads) {
+  on_each_family(narrow(paged(uneven(128, causal()), 16), false));
+  on_each_family(narrow(paged(uneven(128, causal()), 16), true));
+  on_each_family(narrow(paged(uneven(64, window(100, 0)), 1), true));
+  on_each_family(narrow(uneven(256, causal()), false));
+  on_each_family(paged(uneven(512, causal()), 32));
+}
+
+TEST_F(AttentionSmoke, Fa3CutsASkewedBatch) {
+  if (current_gpu().arch != 90) GTEST_SKIP() << "FA3 needs SM90";
+  for (const char* pins : {"", "store=direct", "bm=64", "chain=0"}) with_pins(skewed(128), pins);
+  with_pins(narrow(skewed(128), true), "");
+  with_pins(narrow(skewed(512), false), "");
+}
+
+TEST_F(AttentionConfigs, LongE4m3SumsLoseNothing) {
+  Case c = narrow({.queries = {1}, .keys = {131072}, .heads = 2, .kv_heads = 1, .depth = 64}, true);
+  c.v_descales = {0.5F};
+  c.q = [](const Element&) { return 0.0; };
+  c.v = [](const Element&) { return 1.0; };
+  on_each_family(
+      c, [](const Instance& instance) { return instance.out({}) == 0.5 ? "" : "the mean is not 0.5"; });
+}
+
 TEST_F(AttentionConfigs, EveryCandidateIsRight) {
   for (const int depth : {64, 128, 256}) {
     on_each_candidate(uneven(depth, causal()));
     on_each_candidate({.queries = {1100}, .keys = {1201}, .heads = 2, .kv_heads = 2, .depth = depth});
   }
   on_each_candidate(paged(uneven(128, causal()), 16));
+  on_each_candidate(narrow(paged(uneven(128, causal()), 16), true));
   on_each_candidate(paged(uneven(64, window(127, 0)), 1));
   on_each_candidate({.queries = {700, 33}, .keys = {700, 500}, .mask = causal(), .heads = 7, .kv_heads = 1});
 }
@@ -94,6 +139,7 @@ TEST_F(AttentionConfigs, EveryFa3SettingIsRight) {
                            "scheduler=transient",
                            "scheduler=tiled",
                            "scheduler=queued",
+                           "scheduler=balanced split=1",
                            "chain=0",
                            "chain=0 q_buffers=1",
                            "chain=1 q_buffers=1 store=direct",

@@ -7,11 +7,13 @@ namespace {
 /// As the manual has it. The families are not asked, or one that refused too much would just be left out.
 bool should_take(std::string_view family, const Case& c) {
   if (family == "naive") return true;
-  const auto suits = [&](int depth) { return depth % (c.e4m3_kv ? 16 : 8) == 0 && depth <= 256; };
+  const auto suits = [&](int depth) {
+    return depth % ((c.e4m3_kv ? 16 : 8) * (depth > 256 ? 2 : 1)) == 0 &&
+           depth <= (family == "decode" ? 256 : 512);
+  };
   const bool tensor_cores = c.dtype != DType::f32 && c.strides != Strides::misaligned && suits(c.depth) &&
                             suits(c.value_depth.value_or(c.depth));
-  return tensor_cores &&
-         (family == "fa3" ? current_gpu().arch == 90 && !c.e4m3_kv : current_gpu().arch >= 80);
+  return tensor_cores && (family == "fa3" ? current_gpu().arch == 90 : current_gpu().arch >= 80);
 }
 
 }  // namespace

@@ -24,9 +24,9 @@ class Draw {
   std::mt19937 random_;
 };
 
-constexpr int kMaskKinds = 18;
+constexpr int kMaskKinds = 20;
 // From here on, masks index their own data by position.
-constexpr int kFirstExample = 15;
+constexpr int kFirstExample = 17;
 
 // The kind is compiled in; what is drawn here is not.
 TestMask draw_mask(int kind, Draw& draw) {
@@ -48,6 +48,8 @@ TestMask draw_mask(int kind, Draw& draw) {
     case 12: return band | padded();
     case 13: return (band | chunks) & causal();
     case 14: return (stripes() | band) & padded();
+    case 15: return causal() | spans();
+    case 16: return band | (spans() & window(40, -1));
     case kFirstExample: return packed_documents();
     case kFirstExample + 1: return prefix_lm();
     default: return speculative_tree();
@@ -63,10 +65,12 @@ Case draw_variant(Draw& draw) {
   c.heads = c.kv_heads * draw.of({1, 1, 2, 3, 4, 4, 5, 7, 8});
   c.depth = draw.one_in(3) ? 8 * draw.between(1, 32) : draw.of({64, 128, 128, 256});
   if (draw.one_in(8)) c.value_depth = 8 * draw.between(1, 32);
+  if (draw.one_in(12)) c.depth = draw.of({320, 448, 512, 512});
   if (draw.one_in(2)) c.operand = Operand::paged;
   c.page = draw.of({1, 2, 7, 8, 16, 16, 24, 32, 64, 128, 256, 400});
   if (draw.one_in(5)) c.softcap = 1;
-  c.e4m3_kv = c.depth % 16 == 0 && c.value_depth.value_or(0) % 16 == 0 && draw.one_in(4);
+  c.e4m3_kv = c.depth % 16 == 0 && c.value_depth.value_or(0) % 16 == 0 && draw.one_in(3);
+  c.e4m3_q = c.e4m3_kv && c.out_dtype.value_or(c.dtype) == c.dtype && draw.one_in(2);
   c.batch_invariant = draw.one_in(12);
   return c;
 }
@@ -86,6 +90,8 @@ void draw_mix(Case& c, int mask_kind, int most_queries, Draw& draw) {
   if (draw.one_in(4)) c.sinks = {2, -1, 0.5F};
   c.fp32_sinks = draw.one_in(2);
   if (c.e4m3_kv && !draw.one_in(4)) c.k_descales = {0.5F, 1.5F, 0.8F};
+  if (c.e4m3_kv && draw.one_in(8)) c.k_descales = {-0.5F, 0.0F, 1.0F};
+  if (c.e4m3_q && !draw.one_in(4)) c.q_descales = {1.25F, 0.5F};
   if (c.e4m3_kv && !draw.one_in(4)) c.v_descales = {0.7F};
   if (!c.batch_invariant && draw.one_in(2)) c.partitions = draw.of({1, 2, 3, 7, 32, 1000});
 
@@ -95,10 +101,10 @@ void draw_mix(Case& c, int mask_kind, int most_queries, Draw& draw) {
   const bool cross = !example && draw.one_in(6);
   // Decoding is cheap to check, so it also gets batches that need a survey, and keys that many teams share.
   const bool decoding = most_queries <= attention::kDecodeQueries;
-  const bool crowded = decoding && draw.one_in(6);
+  const bool crowded = draw.one_in(decoding ? 6 : 12);
   for (int b = crowded ? draw.between(30, 70) : draw.between(1, 4); b > 0; --b) {
     const int queries =
-        draw.between(0, std::min(draw.of({2, 40, 70, 280}),
+        draw.between(0, std::min(crowded && b > 2 ? 6 : draw.of({2, 40, 70, 280}),
                                  mask_kind == kMaskKinds - 1 ? std::min(most_queries, 64) : most_queries));
     const int keys = draw.between(0, draw.of({3, 40, crowded ? 40 : 300,
                                               crowded    ? 150
@@ -137,7 +143,9 @@ Config draw_change(std::string_view family, Draw& draw) {
                            "chain=1",
                            "pingpong=0",
                            "overlap=8",
-                           "split=1 chain=0 store=direct",
+                           "split=1",
+                           "scheduler=balanced",
+                           "scheduler=balanced split=1",
                            "store=direct",
                            "load=gather"}));
   }

@@ -91,6 +91,10 @@ def sequence_mask(mask, b, queries, keys):
 def flash_attention(q, k, v, **options):
     """Stands in for the native function, on the CPU."""
     check_attention(q, k, v, **options)
+    if q.dtype == torch.float8_e4m3fn:
+        q = q.to(options["out"].dtype if "out" in options else torch.bfloat16)
+        if (q_descale := options.pop("q_descale", None)) is not None:
+            options["k_descale"] = q_descale * options.get("k_descale", 1)
     indices = [options.pop(name, None) for name in INDICES.split()]
     descales = [options.pop(name, None) for name in ("k_descale", "v_descale")]
     assert all(each is None or each.dtype == torch.int32 for each in indices)

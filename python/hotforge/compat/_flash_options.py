@@ -99,6 +99,7 @@ def translate(
     attention_chunk: int | None,
     num_splits: int,
     options: dict[str, Any],
+    appending: bool = False,
 ) -> Tensor:
     """Adds what the three calls share to `options`, and returns the q to use."""
     if window_size is not None:
@@ -116,7 +117,10 @@ def translate(
     # As in FlashAttention, a descale belongs to an e4m3 tensor and means nothing beside a 16-bit one.
     if k.dtype == E4M3:
         q_descale, k_descale, options["v_descale"] = [descale(each) for each in descales]
-        if q.dtype == E4M3:
+        if q.dtype == E4M3 and not appending:
+            options["q_descale"] = q_descale
+        elif q.dtype == E4M3:
+            # append_kv may rotate the queries, and takes 16-bit ones.
             q = q.to(torch.bfloat16)
             if q_descale is not None:
                 k_descale = q_descale if k_descale is None else q_descale * k_descale

@@ -276,7 +276,7 @@ def flash_attn_with_kvcache(
     if attention_chunk:
         options["chunk_starts"] = cache_leftpad
     descales = (q_descale, k_descale, v_descale)
-    q = translate(q, k_cache, descales, window_size, attention_chunk, num_splits, options)
+    q = translate(q, k_cache, descales, window_size, attention_chunk, num_splits, options, appending)
     if not appending:
         return attend(q, k_cache, v_cache, options)
     added: dict[str, Any] = {"k": k, "v": v, "new_key_offsets": cu_seqlens_k_new}

@@ -43,6 +43,8 @@ struct Unmasked {
   static constexpr bool kFilters = false;
   static constexpr bool kClassifies = false;
   static constexpr bool kScores = false;
+  /// Whether each query sees one unbroken run of keys, which holds its own position.
+  static constexpr bool kRunAtQuery = false;
 
   /// Neither bound may fall as the position rises.
   HF_INLINE static Range range(const u64* /*words*/, int /*batch*/, int /*position*/) {
@@ -81,6 +83,8 @@ HF_INLINE Visible sees(const u64* words, const Tile& tile) {
 }
 
 struct Causal : Unmasked {
+  static constexpr bool kRunAtQuery = true;
+
   HF_INLINE static Range range(const u64* /*words*/, int /*batch*/, int position) {
     return {0, position + 1};
   }
@@ -89,6 +93,7 @@ struct Causal : Unmasked {
 /// Words: left, right. An unlimited side is 2^30.
 template <int kWord>
 struct Window : Unmasked {
+  static constexpr bool kRunAtQuery = true;
   static constexpr bool kBoundsBelow = true;
   HF_INLINE static Range range(const u64* words, int /*batch*/, int position) {
     return {position - static_cast<int>(words[kWord]), position + static_cast<int>(words[kWord + 1]) + 1};
@@ -131,6 +136,25 @@ struct KeyRange : Unmasked {
     const auto* end = bit_cast<const u32*>(words[kWord + 1]);
     return {first != nullptr ? bounded(first[batch], kMaxLength) : 0,
             end != nullptr ? bounded(end[batch], kMaxLength) : kMaxLength};
+  }
+};
+
+/// Words: the address of the bounds, their strides between sequences and between spans, and the count of
+/// spans.
+template <int kWord>
+struct Spans : Unmasked {
+  static constexpr bool kRunAtQuery = true;
+  static constexpr bool kBoundsBelow = true;
+
+  HF_INLINE static Range range(const u64* words, int batch, int position) {
+    const u32* bounds = bit_cast<const u32*>(words[kWord]) + static_cast<i64>(batch * words[kWord + 1]);
+    Range seen{position, position + 1};
+#pragma unroll 1
+    for (auto left = static_cast<int>(words[kWord + 3]); left > 0; --left, bounds += words[kWord + 2]) {
+      const Range span{bounded(bounds[0], kMaxLength), bounded(bounds[1], kMaxLength)};
+      if (span.holds(position)) seen = {least(seen.begin, span.begin), most(seen.end, span.end)};
+    }
+    return seen;
   }
 };
 
@@ -228,6 +252,7 @@ struct Custom : Unmasked {
 
 template <class A, class B>
 struct Joined {
+  static constexpr bool kRunAtQuery = A::kRunAtQuery && B::kRunAtQuery;
   static constexpr bool kScores = A::kScores || B::kScores;
   HF_INLINE static float score(const u64* words, const Position& at, float value) {
     return B::score(words, at, A::score(words, at, value));
@@ -253,12 +278,12 @@ struct Both : Joined<A, B> {
   }
 };
 
-/// The range spans both sides' ranges, and the filter hides the gap between them.
+/// The range spans both sides' ranges, and the filter hides any gap between them.
 template <class A, class B>
 struct Either : Joined<A, B> {
   static constexpr bool kBoundsBelow = A::kBoundsBelow && B::kBoundsBelow;
-  static constexpr bool kFilters = true;
-  static constexpr bool kClassifies = true;
+  static constexpr bool kFilters = !Joined<A, B>::kRunAtQuery;
+  static constexpr bool kClassifies = kFilters;
 
   HF_INLINE static Range range(const u64* words, int batch, int position) {
     const Range a = A::range(words, batch, position);
@@ -266,10 +291,10 @@ struct Either : Joined<A, B> {
     return {least(a.begin, b.begin), most(a.end, b.end)};
   }
   HF_INLINE static bool visible(const u64* words, const Position& at) {
-    return sees<A>(words, at) || sees<B>(words, at);
+    return !kFilters || sees<A>(words, at) || sees<B>(words, at);
   }
   HF_INLINE static Visible classify(const u64* words, const Tile& tile) {
-    return most(sees<A>(words, tile), sees<B>(words, tile));
+    return kFilters ? most(sees<A>(words, tile), sees<B>(words, tile)) : Visible::all;
   }
 };
 

@@ -18,6 +18,7 @@ struct AttentionParams {
   Strided out;
   Strided lse;
   const void* sinks;
+  Descale q_descale;
   Descale k_descale;
   Descale v_descale;
   const u32* q_offsets;

@@ -7,10 +7,15 @@
 namespace hotforge::attention {
 
 /// How a block comes by its indices: it has only its own; or it is persistent, and takes a fixed series of
-/// them, or the next from an atomic counter.
-enum class Scheduler { transient, tiled, queued };
+/// them, or the next from an atomic counter; or the same, in an order that it works out from the lengths.
+enum class Scheduler { transient, tiled, queued, balanced };
 
 constexpr int kQueues = 2;
+/// Of one work tile, and of all that a workspace holds.
+constexpr int kMaxParts = 32;
+constexpr u32 kMaxSlots = 1024;
+/// A section's keys and values take about this much of L2.
+constexpr u32 kSectionBytes = 16 << 20;
 
 /// A column is the work tiles of one sequence that share their heads. Columns go in sections whose keys fit
 /// in L2 together, and within a section the last queries, which see the most keys, go first.
@@ -19,14 +24,23 @@ struct Schedule {
   u32 work_tiles;
   /// Columns in a section.
   u32 section;
-  /// If not 0, sequences with fewer queries than fill a work tile have a queue of their own, this long. They
-  /// are bound by memory and the others by the tensor cores, so half of the blocks start on each queue.
-  u32 short_tiles = 0;
-  /// For split-KV, how many parts each work tile's keys are cut into.
+  /// For split-KV, how many parts each work tile's keys are cut into. The balanced scheduler takes it as the
+  /// count for the longest, and 0 as leave to choose.
   u32 parts = 1;
-  /// One for each queue, then one for each warp of each part. All are zero between launches.
+  /// The balanced scheduler's: the parts that the workspace holds, and how many blocks keep memory busy.
+  u32 slots = 0;
+  float saturating = 1;
+  /// One for each queue, one of finished blocks, and one for each warp of each slot. All are zero between
+  /// launches.
   u32* counters = nullptr;
 };
+
+/// The KV heads in a section, given how many would fit. Sections are equal, as a small last one would end the
+/// launch with a few long work tiles.
+template <class Count>
+HF_INLINE constexpr Count section_of(Count kv_heads, Count fitting) {
+  return ceil_div(kv_heads, ceil_div(kv_heads, most(fitting, Count{1})));
+}
 
 /// How many indices each of a batch's `columns` head groups needs. A ragged sequence b starts at index
 /// offsets[b] / tokens + b, which wastes at most one index a sequence and can be found by bisection.
@@ -57,11 +71,11 @@ HF_INLINE BatchSpan batch_span_at(const AttentionParams& p, Tiling tiling, u32 s
 }
 
 /// For an index of the span.
-HF_INLINE TileCoord place_in(BatchSpan span, Schedule schedule, Tiling tiling, int heads, u32 index) {
+HF_INLINE TileCoord place_in(BatchSpan span, u32 section, Tiling tiling, int heads, u32 index) {
   const u32 groups = heads / tiling.heads;
   const u32 columns = span.sequences * groups;
   index -= span.first_slot * groups;
-  const u32 section = least(schedule.section, columns);
+  section = least(section, columns);
   const u32 first_column = index / (section * span.blocks) * section;
   const u32 width = least(section, columns - first_column);
   index -= first_column * span.blocks;

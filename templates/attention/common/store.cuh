@@ -26,7 +26,7 @@ HF_INLINE RowResult finish_row(float shift, float sum, float sink) {
 /// Every lane of the warp calls this.
 template <class T>
 HF_INLINE void finish_rows(const AttentionParams& p, const WorkTile& work, const SoftmaxState& softmax,
-                           const Row (&rows)[2], float (&factor)[2]) {
+                           const Row (&rows)[2], float scale, float (&factor)[2]) {
   const float sum[2]{softmax.sum(0), softmax.sum(1)};
 #pragma unroll
   for (int r = 0; r < 2; ++r) factor[r] = sum[r] == 0 ? 0.0F : ptx::reciprocal(sum[r]);
@@ -36,9 +36,8 @@ HF_INLINE void finish_rows(const AttentionParams& p, const WorkTile& work, const
   const bool second = ptx::lane() % 2 != 0;
   const Row row{second ? rows[1].token : rows[0].token, second ? rows[1].head : rows[0].head};
   const int head = work.head + row.head;
-  const RowResult result =
-      finish_row((second ? softmax.reference(1) : softmax.reference(0)) * late_scale<T>(p),
-                 second ? sum[1] : sum[0], sink_of<typename T::Element>(p, head));
+  const RowResult result = finish_row((second ? softmax.reference(1) : softmax.reference(0)) * scale,
+                                      second ? sum[1] : sum[0], sink_of<typename T::Element>(p, head));
   if (p.lse.data != nullptr && row.token < work.queries && ptx::lane() % 4 < 2)
     *reinterpret_cast<float*>(p.lse.at(work.batch, work.q_row + row.token, head)) = result.lse;
 #pragma unroll
@@ -51,7 +50,8 @@ HF_INLINE void store_row(const AttentionParams& p, const WorkTile& work, const f
                          Row row, float factor) {
   using Output = typename T::Output;
   auto* const out =
-      reinterpret_cast<Output*>(p.out.at(work.batch, work.q_row + row.token, work.head + row.head));
+      reinterpret_cast<Output*>(p.out.at(work.batch, work.q_row + row.token, work.head + row.head)) +
+      (T::kSlices > 1 ? work.slice * T::kValueDepth : 0);
   const bool wanted = row.token < work.queries;
   const int place = ptx::lane() % 4;
   const auto value = [&](int slot) { return values[register_of(r, slot)] * factor; };

@@ -49,6 +49,9 @@ class TileWalk {
     }
   }
 
+  /// At most so many tiles follow this one.
+  HF_INLINE int left() const { return index_; }
+
   HF_INLINE KeyTile tile() const {
     return {origin_ + index_ * kTiling.bn,
             M::kClassifies ? (filtered_ >> index_ % 32 & 1) != 0 : M::kFilters};

@@ -25,9 +25,12 @@ struct alignas(16) WorkTile {
   int head;
   int kv_slot;
   int kv_row;
-  /// For split-KV, from cut(): this part's place among all parts, and into how many the keys were cut.
-  u32 slot;
-  u32 parts;
+  /// For split-KV, from cut(): where the first part keeps its results, which part this is, and of how many.
+  u32 first_slot;
+  u8 part;
+  u8 parts;
+  /// Which slice of V's columns.
+  u8 slice;
 };
 
 /// A work tile's place in the batch. `block` counts tiles of queries within the sequence.
@@ -72,13 +75,14 @@ HF_INLINE WorkTile make_work_tile(const AttentionParams& p, Tiling tiling, TileC
   return work;
 }
 
-/// Narrows a work tile to part `slot % parts` of its key tiles. With few tiles there are fewer parts than
-/// asked for, and the others get no key tiles.
-HF_INLINE void cut(WorkTile& work, Tiling tiling, u32 slot, u32 parts) {
+/// Narrows a work tile to one part of its key tiles, which are as long as those of a work tile with `longest`
+/// would be. So a short one has fewer parts than asked for, and the others get no key tiles.
+HF_INLINE void cut(WorkTile& work, Tiling tiling, u32 first_slot, u32 part, u32 parts, int longest = 0) {
   if (work.key_tiles == 0) return;
-  const u32 each = ceil_div<u32>(work.key_tiles, parts);
-  const auto first = static_cast<int>(least<u32>(slot % parts * each, work.key_tiles));
-  work.slot = slot;
+  const u32 each = ceil_div<u32>(most(work.key_tiles, longest), parts);
+  const auto first = static_cast<int>(least<u32>(part * each, work.key_tiles));
+  work.first_slot = first_slot;
+  work.part = part;
   work.parts = ceil_div<u32>(work.key_tiles, each);
   work.origin += first * tiling.bn;
   work.key_tiles = least(work.key_tiles - first, static_cast<int>(each));

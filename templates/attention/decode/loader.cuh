@@ -141,7 +141,7 @@ class CpAsyncLoader {
 
   HF_INLINE void copy_queries(const Segment& segment) const {
     const WorkTile& work = segment.work;
-    Copies<kLayout<T>.q_tile, 2 * T::kDepth> q;
+    Copies<kLayout<T>.q_tile, sizeof(typename T::QElement) * T::kDepth> q;
     const char* const first = p_.q.at(work.batch, work.q_row, work.head) + 16 * q.lane_chunk();
 #pragma unroll
     for (int pass = 0; pass < q.kPasses; ++pass) {

@@ -125,6 +125,16 @@ class Rows {
   HF_INLINE float read_for_e4m3(const char* stage, int f, int r) {
     const u32 row = f * kFragmentRows + 8 * r + ptx::lane() / 4;
     const u32 place = ptx::lane() % 4;
+    if constexpr (kE4m3Queries<T>) {
+#pragma unroll
+      for (int step = 0; step < kDepthSteps; ++step) {
+        const u32 four =
+            *reinterpret_cast<const u32*>(stage + kLayout<T>.q_tile.offset(row, step) + 4 * place);
+        queries_[f][step][r] = widen(four, false);
+        queries_[f][step][r + 2] = widen(four, true);
+      }
+      return 1.0F;
+    }
     const auto low = [](u32 pair) { return bit_cast<float>(pair << 16); };
     const auto high = [](u32 pair) { return bit_cast<float>(pair & 0xFFFF0000); };
     float largest = 0x1p-100F;

@@ -49,7 +49,7 @@ HF_INLINE u32 publish(const Params& p, const Worker<T>& worker, Segment segment,
   __syncwarp();
   if (wanted) {
     if constexpr (kE4m3<T>) {
-      segment.k_descale = p.attention.k_descale.at(segment.work.batch, worker.kv_head());
+      segment.k_descale = score_descale<T>(p.attention, segment.work.batch, worker.kv_head());
       segment.v_descale = p.attention.v_descale.at(segment.work.batch, worker.kv_head());
     }
     worker.storage().segments[ptx::lane()] = segment;

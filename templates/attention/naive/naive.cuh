@@ -73,7 +73,7 @@ class Naive {
     }
 #pragma unroll 1
     for (int column = 0; column < T::kDepth; column += kRun) {
-      const auto a = load<Element>(q, column);
+      const auto a = load<typename T::QElement>(q, column);
 #pragma unroll
       for (int j = 0; j < kKeys; ++j) {
         const auto b = load<KvElement>(keys[j], column);
@@ -83,7 +83,8 @@ class Naive {
     }
 #pragma unroll 1
     for (int j = 0; j < kKeys; ++j, ++at.key) {
-      float value = scores[j] * p.k_descale.at(at.batch, at.head / kGroup) * p.scale;
+      float value = scores[j] * p.k_descale.at(at.batch, at.head / kGroup) *
+                    p.q_descale.at(at.batch, at.head / kGroup) * p.scale;
       if (p.softcap > 0) value = p.softcap * tanhf(value / p.softcap);
       const bool visible = at.key < end && M::visible(p.mask, at);
       scores[j] = visible ? least(M::score(p.mask, at, value), kLargestFloat) : -kInfinity;

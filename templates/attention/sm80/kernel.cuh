@@ -8,16 +8,16 @@
 
 namespace hotforge::attention::fa2 {
 
-template <class T, class Loader = CpAsyncLoader<T>,
+template <class Whole, class T = Slice<Whole>, class Loader = CpAsyncLoader<T>,
           class TileScheduler = PrefillScheduler<T, kLayout<T>.tiling, Scheduler::transient,
-                                                 /*kSplitKv=*/false, /*kLongestFirst=*/false>,
+                                                 /*kSplitKv=*/false>,
           class Softmax = LazySoftmax<typename T::Element>>
 struct Kernel : LaunchBounds<kLayout<T>.threads, 1> {
   HF_INLINE static void run(const Params& params) {
     const AttentionParams& p = params.attention;
     ptx::let_next_kernel_start();
     ptx::wait_for_previous_kernel();
-    fill_padding<T>(p);
+    if (blockIdx.y == 0) fill_padding<Whole>(p);
 
     Task& task = *ptx::shared_at<Task>(kLayout<T>.task);
     TileScheduler scheduler(p, params.schedule);
@@ -36,11 +36,13 @@ struct Kernel : LaunchBounds<kLayout<T>.threads, 1> {
     } while (TileScheduler::kPersistent);
   }
 
-  HF_INLINE static Task task_of(const AttentionParams& p, const WorkTile& work) {
+  HF_INLINE static Task task_of(const AttentionParams& p, WorkTile work) {
+    work.slice = T::kSlices > 1 ? blockIdx.y : 0;
     const int kv_head = work.head / kGroup<T>;
     const int outer = T::kPage == 0 ? work.kv_slot : 0;
-    return {work, p.k.at(outer, work.kv_row, kv_head), p.v.at(outer, work.kv_row, kv_head),
-            kE4m3<T> ? p.k_descale.at(work.batch, kv_head) : 1.0F,
+    return {work, p.k.at(outer, work.kv_row, kv_head),
+            p.v.at(outer, work.kv_row, kv_head) + work.slice * T::kValueDepth * sizeof(typename T::KvElement),
+            kE4m3<T> ? score_descale<T>(p, work.batch, kv_head) : 1.0F,
             kE4m3<T> ? p.v_descale.at(work.batch, kv_head) : 1.0F};
   }
 

@@ -50,9 +50,22 @@ template <class T>
 HF_INLINE void load_queries(const AttentionParams& p, const WorkTile& work) {
   const char* const first = p.q.at(work.batch, work.q_row, work.head);
   const u32 last = work.queries - 1;
-  copy_tile<T, kLayout<T>.q_tile>(0, [&](u32 row) {
+  const auto source_of = [&](u32 row) {
     return first + least(row / T::kSettings.pack, last) * p.q.row + row % T::kSettings.pack * p.q.head;
-  });
+  };
+  constexpr SharedTile kTile = kLayout<T>.q_tile;
+  if constexpr (kE4m3Queries<T>) {
+#pragma unroll 4
+    for (u32 i = threadIdx.x; i < kTile.rows * T::kDepth / 8; i += kLayout<T>.threads) {
+      const u32 row = i / (T::kDepth / 8);
+      const u32 chunk = i % (T::kDepth / 8);
+      const uint2 bytes = reinterpret_cast<const uint2*>(source_of(row))[chunk];
+      *ptx::shared_at<uint4>(kTile.swizzle().offset(row, chunk)) =
+          ptx::widen_eight<typename T::Element>(bytes);
+    }
+  } else {
+    copy_tile<T, kTile>(0, source_of);
+  }
 }
 
 /// Rows of e4m3 land outside the stages first, and each thread widens what it copied: once for the block, and
@@ -86,9 +99,8 @@ class OperandLoader {
         return [=](int right) {
           const uint4 bytes = *ptx::shared_at<uint4>(narrow(down, right));
           const auto put = [&](int half, u32 a, u32 b) {
-            *ptx::shared_at<uint4>(stage + kOffset + kTile.moved(origin, down, 2 * right + half)) = {
-                ptx::widen_e4m3<Element>(a, false), ptx::widen_e4m3<Element>(a, true),
-                ptx::widen_e4m3<Element>(b, false), ptx::widen_e4m3<Element>(b, true)};
+            *ptx::shared_at<uint4>(stage + kOffset + kTile.moved(origin, down, 2 * right + half)) =
+                ptx::widen_eight<Element>({a, b});
           };
           put(0, bytes.x, bytes.y);
           put(1, bytes.z, bytes.w);

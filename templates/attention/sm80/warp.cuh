@@ -79,7 +79,7 @@ class Warp {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       float factor[2];
-      finish_rows<T>(p_, task_.work, softmax_[band], {row(band, 0), row(band, 1)}, factor);
+      finish_rows<T>(p_, task_.work, softmax_[band], {row(band, 0), row(band, 1)}, late_scale<T>(p_), factor);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         store_row<T>(p_, task_.work, output_[band], r, row(band, r),

@@ -9,7 +9,7 @@ namespace hotforge::attention::fa3 {
 /// Leaves this warp's part in the workspace. The last warp to do so gets true, and the whole work tile's
 /// state in place of its own, summed in the order of the parts.
 template <class T, int kCount>
-HF_INLINE bool combine_parts(const Params& p, const WorkTile& work, SoftmaxState& softmax,
+HF_INLINE bool combine_parts(const Params& p, const WorkTile& work, SoftmaxState& softmax, float scale,
                              float (&output)[kCount]) {
   constexpr u32 kWarps = 4 * kLayout<T>.consumers;
   constexpr int kState = kCount / 4 * 32;
@@ -19,28 +19,27 @@ HF_INLINE bool combine_parts(const Params& p, const WorkTile& work, SoftmaxState
            ptx::lane();
   };
 
-  float4* const mine = part_at(work.slot);
+  const u32 first = work.first_slot;
+  float4* const mine = part_at(first + work.part);
 #pragma unroll
   for (int i = 0; i < kCount; i += 4)
     __stcg(mine + 8 * i, {output[i], output[i + 1], output[i + 2], output[i + 3]});
   __stcg(mine + kState, softmax.save());
   __threadfence();
   __syncwarp();
-  const u32 first = work.slot / p.schedule.parts * p.schedule.parts;
   u32 earlier = 0;
   if (ptx::lane() == 0)
-    earlier = atomicInc(p.schedule.counters + kQueues + first * kWarps + warp, work.parts - 1);
-  if (ptx::uniform(earlier) != work.parts - 1) return false;
+    earlier = atomicInc(p.schedule.counters + kQueues + 1 + first * kWarps + warp, work.parts - 1U);
+  if (ptx::uniform(earlier) != work.parts - 1U) return false;
   __threadfence();
 
-  const u32 end = first + ptx::uniform(work.parts);
+  const u32 end = first + ptx::uniform(u32{work.parts});
   float4 whole{-kInfinity, -kInfinity, 0.0F, 0.0F};
   for (u32 slot = first; slot < end; ++slot) {
     const float4 state = __ldcg(part_at(slot) + kState);
     whole.x = fmaxf(whole.x, state.x);
     whole.y = fmaxf(whole.y, state.y);
   }
-  const float scale = late_scale<T>(p.attention);
 #pragma unroll
   for (float& value : output) value = 0.0F;
 #pragma unroll 1

@@ -6,6 +6,10 @@
 
 namespace hotforge::attention::fa3 {
 
+/// The type of the weights and values in P V. e4m3 widens to fp16 in one instruction.
+template <class T>
+using Weight = Select<kE4m3<T>, Half, typename T::Element>;
+
 template <class T, class Loader, class Softmax>
 class Consumer {
  public:
@@ -36,7 +40,7 @@ class Consumer {
         pass_turn();
         ptx::wgmma_wait<1>();
         more = take_scores();
-        softmax_.add(scores_, weights_, output_, late_scale<T>(p_), [&](bool again, float ahead) {
+        softmax_.add(scores_, weights_, output_, scale(), [&](bool again, float ahead) {
           if constexpr (T::kSettings.early_exponentials > 0) ptx::finish_before_wait(ahead);
           ptx::wgmma_wait<0>();
           ptx::pin(output_);
@@ -45,8 +49,8 @@ class Consumer {
         v_.advance();
       }
 
-      const WorkTile& finished = work();
-      if constexpr (!T::kSettings.split) finish_rows<T>(p_, finished, softmax_, {row(0), row(1)}, factor_);
+      const Work& finished = work();
+      if constexpr (!T::kSettings.split) finish(finished);
       await_stage(Pipe::control().v, v_);
       if constexpr (T::kSettings.chain) last = !Pipe::await_work(count_);
       const bool chained = T::kSettings.chain && !last;
@@ -78,7 +82,7 @@ class Consumer {
   static constexpr SwizzledTile kQTile = kLayout<T>.q_tile;
   static constexpr SwizzledTile kKvTile = kLayout<T>.kv_tile;
   static constexpr bool kDirectStore = T::kSettings.store == Store::direct;
-  static constexpr int kDepthSteps = ceil_div(T::kDepth, 16);
+  static constexpr int kDepthSteps = kLayout<T>.qk_steps;
   static constexpr int kStepsPerQkStage = kLayout<T>.qk_stage_steps;
   static constexpr int kOutputColumns = round_up(T::kValueDepth, 16);
   static constexpr bool kTakesTurns = T::kSettings.pingpong && Pipe::kConsumers > 1;
@@ -100,20 +104,33 @@ class Consumer {
   }
 
   HF_INLINE QPart& q_part(u32 buffer) const { return Pipe::control().q[buffer][index_]; }
-  HF_INLINE const WorkTile& work() const { return Pipe::work_at(count_ - 1); }
+  HF_INLINE const Work& work() const { return Pipe::work_at(count_ - 1); }
+
+  /// A descale rides on the softmax's scale, unless that has been applied already or would not stay positive.
+  HF_INLINE static bool descales_late(const Work& work) {
+    return kE4m3<T> && !kScalesEarly<T> && work.score_descale > 0x1p-24F && work.score_descale < 0x1p24F;
+  }
+  HF_INLINE float scale_of(const Work& work) const {
+    return descales_late(work) ? p_.scale * work.score_descale : late_scale<T>(p_);
+  }
+  HF_INLINE float scale() const { return kE4m3<T> ? scale_ : late_scale<T>(p_); }
 
   HF_INLINE void begin_work() {
     if (count_++ > 0) q_.advance();
     walk_.start(p_, work());
     common_.begin = T::Mask::kBoundsBelow ? ptx::uniform(work().common.begin) : 0;
     common_.end = ptx::uniform(work().common.end);
+    if constexpr (kE4m3<T>) {
+      scale_ = scale_of(work());
+      descales_early_ = ptx::any(!descales_late(work()));
+    }
   }
 
   HF_INLINE void await_q(int stage) { q_part(q_.stage()).full[stage].wait(q_.phase()); }
 
   HF_INLINE static void await_stage(Stages& stages, const KvRing& ring) {
     stages.full[ring.stage()].wait(ring.phase());
-    if constexpr (!Loader::kTma) ptx::fence_async_proxy();
+    if constexpr (!Loader::kTma && !kLayout<T>.widens_k) ptx::fence_async_proxy();
   }
 
   HF_INLINE static void release_stage(Stages& stages, KvRing& ring) {
@@ -132,7 +149,8 @@ class Consumer {
     const auto q = [&](int step) { return kQTile.k_major(q_start[0], kFirst + step); };
     const u32 k_start = Pipe::k_address(k_.stage());
     const auto k = [&](int step) { return kKvTile.k_major(k_start, kFirst + step); };
-    using Products = ptx::WgmmaRun<T::kSettings.bn, least(kStepsPerQkStage, kDepthSteps - kFirst)>;
+    using Products =
+        ptx::WgmmaRun<typename T::QElement, T::kSettings.bn, least(kStepsPerQkStage, kDepthSteps - kFirst)>;
     Products::from_shared(scores_, q, k, kFirst > 0);
     constexpr int kNext = kFirst + kStepsPerQkStage;
     if constexpr (kNext < kDepthSteps) return issue_scores<kNext>(q_arriving);
@@ -155,16 +173,21 @@ class Consumer {
     const KeyTile tile = walk_.tile();
     const bool more = walk_.advance(p_, work());
     if constexpr (kDirectStore) q_part(q_.stage()).done.arrive_as_warp(!more);
+    if (kE4m3<T> && descales_early_) {
+      const float descale = work().score_descale;
+#pragma unroll
+      for (float& score : scores_) score *= descale;
+    }
     mask_scores<T>(scores_, p_, work(), common_, tile, {row(0), row(1)});
     return more;
   }
 
   HF_INLINE void start_softmax() {
     if constexpr (requires { softmax_.start(scores_, weights_, 1.0F); }) {
-      softmax_.start(scores_, weights_, late_scale<T>(p_));
+      softmax_.start(scores_, weights_, scale());
     } else {
       softmax_.reset();
-      softmax_.add(scores_, weights_, output_, late_scale<T>(p_), NoWait{});
+      softmax_.add(scores_, weights_, output_, scale(), NoWait{});
     }
   }
 
@@ -173,7 +196,7 @@ class Consumer {
     ptx::pin(weights_);
     ptx::wgmma_fence();
     const auto v = [start = Pipe::v_address(v_.stage())](int step) { return kKvTile.mn_major(start, step); };
-    using Products = ptx::WgmmaRun<kOutputColumns, T::kSettings.bn / 16>;
+    using Products = ptx::WgmmaRun<Weight<T>, kOutputColumns, T::kSettings.bn / 16>;
     Products::template from_registers<true>(output_, weights_, v, !first);
     ptx::wgmma_commit();
   }
@@ -184,16 +207,33 @@ class Consumer {
     release_stage(Pipe::control().v, v_);
   }
 
-  HF_INLINE void store_work(const WorkTile& finished) {
-    if constexpr (T::kSettings.split) {
-      if (ptx::uniform(finished.parts) > 1 && !combine_parts<T>(params_, finished, softmax_, output_)) return;
-      finish_rows<T>(p_, finished, softmax_, {row(0), row(1)}, factor_);
+  HF_INLINE void finish(const Work& finished) {
+    finish_rows<T>(p_, finished, softmax_, {row(0), row(1)}, scale_of(finished), factor_);
+    if constexpr (kE4m3<T>) {
+      for (float& factor : factor_) factor *= finished.value_descale;
     }
-    if constexpr (kDirectStore) {
+  }
+
+  /// The warps of a cut work tile may end in different blocks, so each stores for itself.
+  HF_INLINE void store_work(const Work& finished) {
+    const bool is_cut = T::kSettings.split && ptx::any(finished.parts > 1);
+    const bool direct = kDirectStore || is_cut;
+    // Beside a decoding sequence's few rows, most warps have none.
+    if (!direct ||
+        (ptx::any(row(0).token < finished.queries) &&
+         (!is_cut || combine_parts<T>(params_, finished, softmax_, scale_of(finished), output_)))) {
+      if constexpr (T::kSettings.split) finish(finished);
+      if (direct) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) store_row<T>(p_, finished, output_, r, row(r), factor_[r]);
-    } else {
-      stage_output();
+        for (int r = 0; r < 2; ++r) store_row<T>(p_, finished, output_, r, row(r), factor_[r]);
+      } else if constexpr (!kDirectStore) {
+        stage_output();
+      }
+    }
+    if constexpr (!kDirectStore) {
+      __syncwarp();
+      q_part(staged_.stage()).done.arrive_as_warp();
+      staged_.advance();
     }
   }
 
@@ -211,9 +251,6 @@ class Consumer {
       }
       ptx::store_matrices(tile + kQTile.offset(place, 2 * step + threadIdx.x / 16 % 2), packed);
     }
-    __syncwarp();
-    q_part(staged_.stage()).done.arrive_as_warp();
-    staged_.advance();
   }
 
   const Params& params_;
@@ -227,6 +264,8 @@ class Consumer {
   KvRing v_;
   typename Pipe::Walk walk_;
   Range common_;
+  float scale_;
+  bool descales_early_;
   Softmax softmax_;
   float factor_[2];
   // Left uninitialised, the accumulators make NVRTC 12.8 and older serialise wgmma.

@@ -34,13 +34,21 @@ constexpr int kMaxQBuffers = 4;
 constexpr int kMaxQkStages = 4;
 constexpr int kMaxConsumers = 3;
 /// Work tiles pass from the K warp to the others through a ring with no "empty" barriers. The K ring keeps
-/// that warp within stages + 1 of the consumers' work tile, and the oldest in use is q_buffers behind that.
+/// that warp within stages + 2 of the consumers' work tile, and the oldest in use is q_buffers behind that.
 constexpr int kWorkSlots = 16;
-static_assert(kWorkSlots >= kMaxStages + kMaxQBuffers + 1);
+static_assert(kWorkSlots >= kMaxStages + kMaxQBuffers + 2);
 /// Room for the work tiles and barriers.
-constexpr int kControlBytes = 2048;
+constexpr int kControlBytes = 3072;
 
-/// All that follows from the settings and the depths.
+/// The rows of Q, K and one slice of V: their elements, and each one's bytes.
+struct Operands {
+  int depth;
+  int value_depth;
+  int q_size;
+  int kv_size;
+};
+
+/// All that follows from the settings and the operands.
 struct Layout {
   /// Consumer warpgroups. Each has 64 rows of its own: `tokens` tokens of `pack` heads.
   int consumers;
@@ -50,7 +58,12 @@ struct Layout {
   Tiling tiling;
   SwizzledTile q_tile;
   SwizzledTile kv_tile;
-  /// Steps of 16 columns in each part of Q's depth but the last.
+  /// An e4m3 V is widened to fp16 by one more warpgroup. So is K to Q's type, unless Q is e4m3 too.
+  bool widens_k;
+  bool widens_v;
+  /// Steps of 32 bytes in a row of Q.
+  int qk_steps;
+  /// Steps in each part of Q's depth but the last.
   int qk_stage_steps;
   /// One consumer's part of a Q buffer, which later stages its output.
   int q_bytes;
@@ -65,33 +78,43 @@ struct Layout {
   int part_floats;
   /// Registers a thread, after the producer has given up what it can spare.
   int producer_registers;
+  int widener_registers;
   int consumer_registers;
 
-  HF_INLINE constexpr int threads() const { return 128 * (consumers + 1); }
+  HF_INLINE constexpr int threads() const { return 128 * (consumers + (widens_v ? 2 : 1)); }
+  /// With only two warpgroups, each has all the registers that it can use.
+  HF_INLINE constexpr bool moves_registers() const { return threads() > 256; }
 };
 
-HF_INLINE constexpr Layout layout_of(const Settings& s, int depth, int value_depth, bool paged, int box) {
+HF_INLINE constexpr Layout layout_of(const Settings& s, const Operands& o, bool paged, int box) {
+  const int q_row = o.q_size * o.depth;
   Layout l{};
+  l.widens_k = o.kv_size < o.q_size;
+  l.widens_v = o.kv_size == 1;
   l.box = box;
   l.consumers = s.bm / 64;
   l.tokens = 64 / s.pack;
   l.tiling = {l.consumers * l.tokens, s.pack, s.bn, paged ? most(box, 1) : 1};
   l.q_tile = {64, s.swizzle};
   l.kv_tile = {s.bn, s.swizzle};
-  l.qk_stage_steps =
-      least(l.q_tile.panels(2 * depth) / s.num_qk_stages * s.swizzle / 32, ceil_div(depth, 16));
-  l.q_bytes = l.q_tile.bytes(2 * (s.store == Store::direct ? depth : most(depth, value_depth)));
-  l.k_bytes = l.kv_tile.bytes(2 * depth);
-  l.v_bytes = l.kv_tile.bytes(2 * value_depth);
+  l.qk_steps = ceil_div(q_row, 32);
+  l.qk_stage_steps = least(l.q_tile.panels(q_row) / s.num_qk_stages * s.swizzle / 32, l.qk_steps);
+  l.q_bytes = l.q_tile.bytes(s.store == Store::direct ? q_row : most(q_row, 2 * o.value_depth));
+  l.k_bytes = l.kv_tile.bytes(q_row);
+  l.v_bytes = l.kv_tile.bytes(2 * o.value_depth);
   l.k = s.q_buffers * l.consumers * l.q_bytes;
   l.v = l.k + s.stages * l.k_bytes;
   l.control = l.v + s.stages * l.v_bytes;
   l.total = l.control + kControlBytes;
-  l.part_floats = 32 * (round_up(value_depth, 16) / 2 + 4);
-  l.producer_registers = s.load == Load::gather ? 56 : l.consumers == 2 ? 40 : 32;
+  l.part_floats = 32 * (round_up(o.value_depth, 16) / 2 + 4);
+  l.producer_registers = s.load == Load::gather || s.scheduler == Scheduler::balanced ? 56
+                         : l.consumers == 3                                           ? 32
+                                                                                      : 40;
+  l.widener_registers = l.widens_v ? 40 : 0;
   // What the block was launched with, over each thread of a warpgroup.
-  const int pool = l.consumers == 2 ? 504 : 512;
-  l.consumer_registers = l.consumers == 1 ? 255 : (pool - l.producer_registers) / l.consumers;
+  const int pool = 65536 / l.threads() / 8 * 8 * (l.threads() / 128);
+  const int left = (pool - l.producer_registers - l.widener_registers) / l.consumers / 8 * 8;
+  l.consumer_registers = l.moves_registers() ? least(left, 240) : 255;
   return l;
 }
 

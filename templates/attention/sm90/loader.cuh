@@ -1,9 +1,10 @@
 // K/V loaders: how one warp brings a work tile's K, or its V, into shared memory. Rows outside the work
 // tile's keys arrive as zeros and are never read from memory: a weight of 0 would not cancel a NaN in V.
 //
-//   Loader(p, work, view)  `view` is K or V
+//   Loader(p, work, view, first_byte)
+//                          `view` is K or V, whose rows are read from `first_byte` on
 //   look_up(first_key)     starts finding a key tile's rows, a tile ahead of their copy, and does not wait
-//   copy<kColumns>(map, found, first_key, to, acquire)
+//   copy<kRowBytes>(map, found, first_key, to, acquire)
 //                          acquire() waits for the stage at `to` to be empty, and returns its full barrier
 //   kTma                   whether copy() arrives there once for TMA, or once a lane for cp.async
 #pragma once
@@ -30,12 +31,12 @@ class KvPieces {
     u32 of_run[ceil_div(kPieces, 32)];
   };
 
-  HF_INLINE KvPieces(const AttentionParams& p, const WorkTile& work, const Strided& view)
+  HF_INLINE KvPieces(const AttentionParams& p, const WorkTile& work, const Strided& view, int first_byte)
       : p_(p),
         view_(view),
         keys_{ptx::uniform(work.keys.begin), ptx::uniform(work.keys.end)},
         table_(p.page_table + ptx::uniform(work.kv_slot) * p.page_table_stride),
-        start_(view.at(T::kPage == 0 ? work.kv_slot : 0, work.kv_row, work.head / kGroup<T>)) {}
+        start_(view.at(T::kPage == 0 ? work.kv_slot : 0, work.kv_row, work.head / kGroup<T>) + first_byte) {}
 
   HF_INLINE Pages look_up(int first_key) const {
     Pages pages{};
@@ -73,14 +74,14 @@ struct TmaLoader : KvPieces<T, T::kBox> {
   using Boxes::Boxes;
   static constexpr bool kTma = true;
 
-  template <int kColumns>
+  template <int kRowBytes>
   HF_INLINE void copy(const TensorMap& map, auto pages, int first_key, u32 to, auto acquire) const {
     constexpr SwizzledTile kTile = kLayout<T>.kv_tile;
     const int key = first_key + Boxes::piece_of_lane() * T::kBox;
     const i64 offset = Boxes::address(pages.of_run[0], key) - Boxes::view_.data;
     const Clip mine = clip(T::kBox, offset, Boxes::view_.row, Boxes::keys_from(key));
     ptx::Barrier& full = acquire();
-    if (ptx::elect()) full.arrive_expecting(kTile.bytes(2 * kColumns));
+    if (ptx::elect()) full.arrive_expecting(kTile.bytes(kRowBytes));
 #pragma unroll 2
     for (int box = 0; box < Boxes::kPieces; ++box) {
       const int window = __shfl_sync(ptx::kAllLanes, mine.window, box);
@@ -88,9 +89,9 @@ struct TmaLoader : KvPieces<T, T::kBox> {
       const int high = __shfl_sync(ptx::kAllLanes, mine.high, box);
       if (ptx::elect()) {
 #pragma unroll
-        for (int panel = 0; panel < kTile.panels(2 * kColumns); ++panel) {
+        for (int panel = 0; panel < kTile.panels(kRowBytes); ++panel) {
           ptx::tma_load(to + panel * kTile.panel_bytes() + box * T::kBox * kTile.width, map, full,
-                        panel * kTile.width / 2, window, low, high);
+                        panel * kTile.width / sizeof(typename T::KvElement), window, low, high);
         }
       }
     }
@@ -105,11 +106,11 @@ struct GatherLoader : KvPieces<T, 1> {
   using Rows::Rows;
   static constexpr bool kTma = false;
 
-  template <int kColumns>
+  template <int kRowBytes>
   HF_INLINE void copy(const TensorMap& /*map*/, auto pages, int first_key, u32 to, auto acquire) const {
     constexpr SwizzledTile kTile = kLayout<T>.kv_tile;
-    // Products read 16 columns at a time.
-    constexpr int kChunks = round_up(kColumns, 16) / 8;
+    // Products read 32 bytes at a time.
+    constexpr int kChunks = round_up(kRowBytes, 32) / 16;
     ptx::Barrier& full = acquire();
     const int place = ptx::lane() % 4;
     const int first_row = Rows::row_of_quad();
@@ -126,7 +127,7 @@ struct GatherLoader : KvPieces<T, 1> {
         // The swizzle repeats every 8 rows and 128 bytes.
         const u32 offset = kTile.offset(first_row, chunk % 8 + place) + kTile.offset(row, chunk / 8 * 8);
         if (chunk + 4 <= kChunks || chunk + place < kChunks) {
-          const bool inside = 8 * (chunk + 4) <= kColumns || 8 * (chunk + place) < kColumns;
+          const bool inside = 16 * (chunk + 4) <= kRowBytes || 16 * (chunk + place) < kRowBytes;
           ptx::copy_async(to + offset, from + 16 * chunk, wanted && inside);
         }
       }

@@ -10,10 +10,15 @@ namespace hotforge::attention::fa3 {
 
 /// This family's traits also have kBox, the keys in one TMA copy.
 template <class T>
-constexpr Layout kLayout = layout_of(T::kSettings, T::kDepth, T::kValueDepth, T::kPage != 0, T::kBox);
+constexpr Layout kLayout = layout_of(T::kSettings,
+                                     {T::kDepth, T::kValueDepth, sizeof(typename T::QElement),
+                                      sizeof(typename T::KvElement)},
+                                     T::kPage != 0, T::kBox);
 
 /// The barriers of the K ring or the V ring.
 struct Stages {
+  /// Of tiles that have still to be widened.
+  ptx::Barrier landed[kMaxStages];
   ptx::Barrier full[kMaxStages];
   ptx::Barrier empty[kMaxStages];
 };
@@ -25,9 +30,17 @@ struct QPart {
   ptx::Barrier done;
 };
 
+/// A work tile, with its e4m3 operands' descales.
+struct Work : WorkTile {
+  float score_descale;
+  float value_descale;
+};
+
 struct Control {
-  WorkTile work_tiles[kWorkSlots];
+  Work work_tiles[kWorkSlots];
   ptx::Barrier work_full[kWorkSlots];
+  /// The K warp is nearly done with a work tile, so a scheduler in a warp of its own may find the next.
+  ptx::Barrier work_wanted;
   Stages k;
   Stages v;
   QPart q[kMaxQBuffers][kMaxConsumers];
@@ -50,11 +63,16 @@ struct Pipeline {
   HF_INLINE static u32 v_address(u32 i) { return ptx::address_at(kLayout<T>.v) + i * kLayout<T>.v_bytes; }
 
   /// The block's work tile number `count`, which must have been waited for.
-  HF_INLINE static WorkTile& work_at(u32 count) { return control().work_tiles[count % kWorkSlots]; }
+  HF_INLINE static Work& work_at(u32 count) { return control().work_tiles[count % kWorkSlots]; }
 
-  HF_INLINE static void publish(u32 count, const WorkTile& work) {
+  HF_INLINE static void publish(const AttentionParams& p, u32 count, const WorkTile& work) {
     if (ptx::lane() == 0) {
-      work_at(count) = work;
+      Work& slot = work_at(count);
+      static_cast<WorkTile&>(slot) = work;
+      if (kE4m3<T> && work.key_tiles != 0) {
+        slot.score_descale = score_descale<T>(p, work.batch, work.head / kGroup<T>);
+        slot.value_descale = p.v_descale.at(work.batch, work.head / kGroup<T>);
+      }
       control().work_full[count % kWorkSlots].arrive();
     }
     __syncwarp();
@@ -71,9 +89,12 @@ struct Pipeline {
     Control& c = control();
     const int thread = static_cast<int>(threadIdx.x);
     if (thread < kWorkSlots) c.work_full[thread].init(1);
+    if (thread == 0) c.work_wanted.init(1);
     if (thread < T::kSettings.stages) {
-      c.k.full[thread].init(loader_arrivals);
-      c.v.full[thread].init(loader_arrivals);
+      c.k.full[thread].init(kLayout<T>.widens_k ? 4 : loader_arrivals);
+      c.v.full[thread].init(kLayout<T>.widens_v ? 4 : loader_arrivals);
+      if constexpr (kLayout<T>.widens_k) c.k.landed[thread].init(loader_arrivals);
+      if constexpr (kLayout<T>.widens_v) c.v.landed[thread].init(loader_arrivals);
       c.k.empty[thread].init(4 * kConsumers);
       c.v.empty[thread].init(4 * kConsumers);
     }

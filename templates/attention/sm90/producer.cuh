@@ -1,5 +1,5 @@
-// The producer warpgroup: one warp runs the tile scheduler and loads K, one loads V, one loads Q and stores
-// output, and one fills the padding.
+// The producer warpgroup: one warp loads K, one loads V, one loads Q and stores output, and one fills the
+// padding. The tile scheduler runs in the first or the last of them.
 #pragma once
 
 #include "templates/attention/common/padding.cuh"
@@ -11,10 +11,11 @@ template <class T, class Loader, class TileScheduler>
 class Producer {
  public:
   HF_INLINE static void run(const Params& p, int warp) {
-    if (warp == 0) schedule_and_load_k(p);
-    if (warp == 1) load_v(p);
+    if (warp == (kOwnWarp ? 3 : 0)) schedule(p);
+    if (warp == 0 && kOwnWarp) load</*kValues=*/false>(p);
+    if (warp == 1) load</*kValues=*/true>(p);
     if (warp == 2) load_q_and_store_output(p);
-    if (warp == 3) fill_padding<T>(p.attention, blockIdx.x, gridDim.x);
+    if (warp == 3) fill_padding<typename T::Whole>(p.attention, blockIdx.x, gridDim.x);
     if constexpr (!Loader::kTma) ptx::finish_copies();
   }
 
@@ -23,38 +24,34 @@ class Producer {
   static constexpr SwizzledTile kQTile = kLayout<T>.q_tile;
   static constexpr int kTokens = kLayout<T>.tokens;
   static constexpr int kPack = T::kSettings.pack;
-  static constexpr int kPanelColumns = T::kSettings.swizzle / 2;
+  static constexpr int kQSize = sizeof(typename T::QElement);
+  static constexpr bool kOwnWarp = TileScheduler::kWantsOwnWarp;
 
-  /// A work tile is claimed only when the previous one's keys are all on their way. Claiming earlier would
-  /// balance the blocks worse; later, the tensor cores would wait.
-  HF_INLINE static void schedule_and_load_k(const Params& p) {
-    // A batch-invariant launch takes only prompts and often has none; looking is quicker than drawing every
-    // index. `fewest_queries` is never zero there, but NVRTC 12.3 spills registers without the test.
-    if (T::kBatchInvariant && p.attention.fewest_queries != 0) {
-      bool found = false;
-#pragma unroll 1
-      for (int b = ptx::lane(); b < p.attention.batch; b += 32)
-        found |= queries_of(p.attention, b).queries != 0;
-      if (!ptx::any(found)) return Pipe::publish(0, WorkTile{});
-    }
+  /// A work tile is claimed only when the previous one's keys are nearly all on their way. Claiming earlier
+  /// would balance the blocks worse; later, the tensor cores would wait.
+  HF_INLINE static void schedule(const Params& p) {
     typename Pipe::KvRing ring;
     u32 count = 0;
     TileScheduler scheduler(p.attention, p.schedule);
 #pragma unroll 1
-    for (WorkTile work; scheduler.next(work);) {
-      Pipe::publish(count, work);
+    for (WorkTile work; scheduler.next(work); ++count) {
+      Pipe::publish(p.attention, count, work);
       // Q's buffer will be free too late to hide a trip to memory.
       if (T::kSettings.q_buffers == 1 && count > 0 && ptx::elect()) prefetch_q(p, work);
-      load_tiles</*kValues=*/false>(p, Pipe::work_at(count++), ring);
+      if constexpr (kOwnWarp) {
+        Pipe::control().work_wanted.wait(count % 2);
+      } else {
+        load_tiles</*kValues=*/false>(p, Pipe::work_at(count), ring);
+      }
     }
-    Pipe::publish(count, WorkTile{});
+    Pipe::publish(p.attention, count, WorkTile{});
   }
 
-  HF_INLINE static void load_v(const Params& p) {
+  template <bool kValues>
+  HF_INLINE static void load(const Params& p) {
     typename Pipe::KvRing ring;
 #pragma unroll 1
-    for (u32 count = 0; Pipe::await_work(count); ++count)
-      load_tiles</*kValues=*/true>(p, Pipe::work_at(count), ring);
+    for (u32 count = 0; Pipe::await_work(count); ++count) load_tiles<kValues>(p, Pipe::work_at(count), ring);
   }
 
   template <bool kValues>
@@ -62,21 +59,28 @@ class Producer {
     Stages& stages = kValues ? Pipe::control().v : Pipe::control().k;
     const auto acquire = [&]() -> ptx::Barrier& {
       stages.empty[ring.stage()].wait(ring.phase() ^ 1);
-      return stages.full[ring.stage()];
+      return ((kValues ? kLayout<T>.widens_v : kLayout<T>.widens_k) ? stages.landed
+                                                                    : stages.full)[ring.stage()];
     };
-    const Loader loader(p.attention, work, kValues ? p.attention.v : p.attention.k);
+    constexpr int kRowBytes = (kValues ? T::kValueDepth : T::kDepth) * sizeof(typename T::KvElement);
+    const Loader loader(p.attention, work, kValues ? p.attention.v : p.attention.k,
+                        kValues && T::kSlices > 1 ? work.slice * kRowBytes : 0);
     typename Pipe::Walk walk;
     walk.start(p.attention, work);
     auto next = loader.look_up(walk.tile().first_key);
 #pragma unroll 1
-    for (bool more = true; more; ring.advance()) {
+    for (bool more = true, asked = false; more; ring.advance()) {
       const int first_key = walk.tile().first_key;
       const auto found = next;
       more = walk.advance(p.attention, work);
+      if constexpr (kOwnWarp && !kValues) {
+        const bool ending = !more || walk.left() == 0;
+        Pipe::control().work_wanted.arrive_as_warp(ending && !asked);
+        asked = ending;
+      }
       if (more) next = loader.look_up(walk.tile().first_key);
       const u32 to = kValues ? Pipe::v_address(ring.stage()) : Pipe::k_address(ring.stage());
-      constexpr int kColumns = kValues ? T::kValueDepth : T::kDepth;
-      loader.template copy<kColumns>(kValues ? p.v : p.k, found, first_key, to, acquire);
+      loader.template copy<kRowBytes>(kValues ? p.v : p.k, found, first_key, to, acquire);
     }
   }
 
@@ -88,13 +92,13 @@ class Producer {
   HF_INLINE static void prefetch_q(const Params& p, const WorkTile& work) {
 #pragma unroll 1
     for (int token = 0; token < work.queries; token += kTokens) {
-      for (int column = 0; column < T::kDepth; column += kPanelColumns)
+      for (int column = 0; column < T::kDepth; column += kQTile.width / kQSize)
         ptx::tma_prefetch(p.q, column, 0, work.head / kPack, work.q_row + token, q_sequence(p, work));
     }
   }
 
   HF_INLINE static void load_q(const Params& p, const WorkTile& work, u32 buffer, int consumer) {
-    constexpr int kPanels = kQTile.panels(2 * T::kDepth);
+    constexpr int kPanels = kQTile.panels(kQSize * T::kDepth);
     constexpr int kStagePanels = kPanels / T::kSettings.num_qk_stages;
     const int row = work.q_row + consumer * kTokens;
 #pragma unroll
@@ -102,13 +106,15 @@ class Producer {
       ptx::Barrier& full = Pipe::control().q[buffer][consumer].full[panel / kStagePanels];
       if (panel % kStagePanels == 0) full.arrive_expecting(kStagePanels * kTokens * kPack * kQTile.width);
       ptx::tma_load(Pipe::q_address(buffer, consumer) + panel * kQTile.panel_bytes(), p.q, full,
-                    panel * kPanelColumns, 0, work.head / kPack, row, q_sequence(p, work));
+                    panel * kQTile.width / kQSize, 0, work.head / kPack, row, q_sequence(p, work));
     }
   }
 
   HF_INLINE static void store_output(const Params& p, const WorkTile& work, u32 buffer, int consumer) {
     const int token = consumer * kTokens;
-    if (T::kSettings.store == Store::direct || token >= work.queries) return;
+    if (T::kSettings.store == Store::direct || token >= work.queries ||
+        (T::kSettings.split && work.parts > 1))
+      return;
     ptx::fence_async_proxy();
     const Strided& out = p.attention.out;
     const Clip rows = clip(kTokens, out.at(work.batch, work.q_row + token, work.head) - out.data, out.row,
@@ -116,7 +122,7 @@ class Producer {
 #pragma unroll
     for (int panel = 0; panel < kQTile.panels(2 * T::kValueDepth); ++panel) {
       ptx::tma_store(Pipe::q_address(buffer, consumer) + panel * kQTile.panel_bytes(), p.out,
-                     panel * kPanelColumns, 0, rows.window, rows.low, rows.high);
+                     panel * kQTile.width / 2, 0, rows.window, rows.low, rows.high);
     }
     ptx::wait_stores_read();
   }

@@ -89,7 +89,7 @@ class Consumer {
     for (int i = 0; i < kLayout.depth / 32; ++i) {
       const auto a = [&](int /*step*/) { return descriptor(keys + 2 * i); };
       const auto b = [&](int /*step*/) { return descriptor(queries + 2 * i); };
-      ptx::WgmmaRun<kColumns, 1>::from_shared(dots_[i % kChains], a, b, i >= kChains);
+      ptx::WgmmaRun<E4M3, kColumns, 1>::from_shared(dots_[i % kChains], a, b, i >= kChains);
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();

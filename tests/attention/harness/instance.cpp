@@ -49,14 +49,14 @@ std::string Case::text() const {
       "{}->{} heads {}/{} depth {}/{} queries [{}] keys [{}] mask {} operand {} page {} ragged_queries {} "
       "strides {} "
       "exclude_new {} new_keys [{}] top_left {} scale {} softcap {} sinks {} sharpness {} seed {} e4m3_kv {} "
-      "partitions {} batch_invariant {}",
+      "e4m3_q {} partitions {} batch_invariant {}",
       to_string(dtype), to_string(out_dtype.value_or(dtype)), heads, kv_heads, depth,
       value_depth.value_or(depth),
       fmt::join(queries.begin(), queries.begin() + std::min<std::ptrdiff_t>(std::ssize(queries), 12), " "),
       fmt::join(keys.begin(), keys.begin() + std::min<std::ptrdiff_t>(std::ssize(keys), 12), " "), mask.name,
       static_cast<int>(operand), page, ragged_queries, static_cast<int>(strides), lengths_exclude_new,
       fmt::join(new_keys, " "), top_left, scale.value_or(NAN), softcap, sinks.size(), sharpness, seed,
-      e4m3_kv, partitions, batch_invariant);
+      e4m3_kv, e4m3_q, partitions, batch_invariant);
 }
 
 Instance::Instance(Case description) : case_(std::move(description)) {
@@ -75,6 +75,7 @@ Instance::Instance(Case description) : case_(std::move(description)) {
   args_.batch_invariant = case_.batch_invariant;
   args_.fill_out = case_.fill_out;
   args_.fill_lse = case_.fill_lse;
+  args_.q_descale = allocate_descale(case_.q_descales);
   args_.k_descale = allocate_descale(case_.k_descales);
   args_.v_descale = allocate_descale(case_.v_descales);
   args_.lengths_exclude_new = case_.lengths_exclude_new;
@@ -147,7 +148,7 @@ void Instance::place_queries() {
     args_.q_lengths = arena_.integers(case_.queries);
   }
   Tensor whole_q;
-  args_.q = allocate_rows(case_.dtype, shape, whole_q);
+  args_.q = allocate_rows(case_.e4m3_q ? DType::e4m3 : case_.dtype, shape, whole_q);
   shape.back() = case_.value_depth.value_or(case_.depth);
   args_.out = allocate_rows(case_.out_dtype.value_or(case_.dtype), shape, whole_out_);
   if (case_.lse) args_.lse = arena_.allocate(DType::f32, lse);
@@ -267,7 +268,7 @@ AttentionArgs on_device(AttentionArgs args, const Mirror& mirror) {
   AttentionArgs& a = args;
   for (Tensor* tensor :
        {&a.q, &a.k, &a.v, &a.out, &a.lse, &a.sinks, &a.q_offsets, &a.q_lengths, &a.kv_offsets, &a.kv_lengths,
-        &a.slot_table, &a.page_table, &a.new_key_offsets, &a.k_descale, &a.v_descale}) {
+        &a.slot_table, &a.page_table, &a.new_key_offsets, &a.q_descale, &a.k_descale, &a.v_descale}) {
     *tensor = mirror(*tensor);
   }
   a.mask = attention::transform(a.mask, [&](const Mask::Node& node) {

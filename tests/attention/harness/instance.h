@@ -68,6 +68,9 @@ struct Case {
   /// For e4m3, repeated over [B, Hkv]. A single value is passed with strides of 0, and none as no tensor.
   std::vector<float> k_descales{};
   std::vector<float> v_descales{};
+  /// With e4m3_kv.
+  bool e4m3_q = false;
+  std::vector<float> q_descales{};
   int partitions = 0;
   bool batch_invariant = false;
   /// Further rows of ragged queries that belong to no sequence.

@@ -93,6 +93,27 @@ TestMask padded() {
           }};
 }
 
+TestMask spans() {
+  return {"spans", [](const MaskSetting& s) -> MaskOracle {
+            constexpr int kSpans = 3;
+            std::vector<int> bounds;
+            for (int i = 0; i < s.batch * kSpans; ++i) {
+              const auto first = static_cast<int>(s.random() % (s.max_keys + 1));
+              bounds.insert(bounds.end(),
+                            {first, first + static_cast<int>(s.random() % (s.max_keys / 3 + 4)) - 2});
+            }
+            const auto visible = [=](const Position& at) {
+              bool found = at.key == at.position;
+              for (int i = 2 * kSpans * at.batch; i < 2 * kSpans * (at.batch + 1); i += 2)
+                found |= bounds[i] <= std::min(at.key, at.position) &&
+                         std::max(at.key, at.position) < bounds[i + 1];
+              return found;
+            };
+            return {Mask::spans(Tensor(s.arena.integers(bounds).data, DType::i32, {s.batch, kSpans, 2})),
+                    visible};
+          }};
+}
+
 TestMask materialized(DType dtype, bool each_head) {
   return {
       fmt::format("materialized({}, {})", to_string(dtype), each_head), [=](const MaskSetting& s) {

@@ -44,6 +44,8 @@ TestMask chunked(int size);
 TestMask shifted_chunks(int size);
 /// Random padding on both sides.
 TestMask padded();
+/// Three random spans a sequence, which may be empty or overlap.
+TestMask spans();
 /// Random values of a float dtype, some of them -infinity, or random booleans.
 TestMask materialized(DType dtype, bool each_head);
 TestMask alibi(bool each_sequence);

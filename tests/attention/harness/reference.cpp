@@ -52,7 +52,7 @@ void Instance::add_reference(int batch, int kv_head, Reference& reference) const
   const auto descale = [&](const std::vector<float>& values) -> double {
     return values.empty() ? 1 : values[(batch * case_.kv_heads + kv_head) % values.size()];
   };
-  const double k_descale = descale(case_.k_descales);
+  const double k_descale = descale(case_.k_descales) * descale(case_.q_descales);
   const double v_descale = descale(case_.v_descales);
   for (std::size_t j = 0; j < count; ++j) {
     const Element row{batch, first + static_cast<int>(j), kv_head, 0};
@@ -104,9 +104,11 @@ std::string Instance::check() {
       for (int kv_head = 0; kv_head < case_.kv_heads; ++kv_head) add_reference(b, kv_head, *reference_);
     }
   }
-  const double allowed = 2 * reference_->plain_error + (case_.dtype == DType::bf16 ? 5e-4 : 1e-4);
+  // FP8 products keep about 14 bits of their sums, whose terms may be larger than any score.
+  const double fp8_error = case_.e4m3_q ? 0x1p-11 * std::max(reference_->largest_score, case_.sharpness) : 0;
+  const double allowed = 2 * reference_->plain_error + (case_.dtype == DType::bf16 ? 5e-4 : 1e-4) + fp8_error;
   // tanh.approx keeps 11 bits.
-  const double lse_allowed = 1e-4 + reference_->largest_score * (case_.softcap > 0 ? 5e-4 : 5e-6);
+  const double lse_allowed = 1e-4 + fp8_error + reference_->largest_score * (case_.softcap > 0 ? 5e-4 : 5e-6);
   auto expected = reference_->out.begin();
   auto expected_lse = reference_->lse.begin();
   const auto complain = [&](std::string_view name, const Element& at, double actual, double wanted,

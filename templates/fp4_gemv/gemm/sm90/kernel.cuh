@@ -152,7 +152,7 @@ struct Kernel : LaunchBounds<kSettings.threads(), 1> {
     auto& used = reinterpret_cast<float(&)[kWidth / 2]>(d);
     ptx::pin(used);
     ptx::wgmma_fence();
-    ptx::WgmmaRun<kWidth, kSteps>::from_registers(
+    ptx::WgmmaRun<typename T::Element, kWidth, kSteps>::from_registers(
         used, a, [&](int step) { return kStage.activations().k_major(activations, step); }, true);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();

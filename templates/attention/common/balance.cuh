@@ -1,0 +1,99 @@
+// Whether to cut long work tiles, and how short. Times are counted in key tiles.
+#pragma once
+
+#include "templates/attention/common/schedule.cuh"
+
+namespace hotforge::attention {
+
+/// What a sequence asks of each group of heads.
+struct Demand {
+  /// Its tiles of queries.
+  int blocks;
+  /// The key tiles of its longest work tile, of an average one, and that its queries see between them.
+  int longest;
+  int mean;
+  int read;
+  /// The query rows of its first work tile.
+  int rows;
+};
+
+template <class M>
+HF_INLINE Demand demand_of(const AttentionParams& p, Tiling tiling, int batch) {
+  if (batch >= p.batch) return {};
+  const Sequence s = sequence_of(p, batch);
+  if (s.queries == 0) return {};
+  const int tokens = least(s.queries, tiling.tokens);
+  const Range first = within(keys_of_any<M>(p.mask, batch, s.start, s.start + tokens - 1), s.keys);
+  const int end = s.start + s.queries;
+  const Range last = within(keys_of_any<M>(p.mask, batch, end - tokens, end - 1), s.keys);
+  const auto tiles = [&](int keys) { return static_cast<int>(ceil_div<u32>(most(keys, 1), tiling.bn)); };
+  const int of_first = tiles(first.end - first.begin);
+  const int of_last = tiles(last.end - last.begin);
+  return {static_cast<int>(ceil_div<u32>(s.queries, tiling.tokens)), most(of_first, of_last),
+          (of_first + of_last + 1) / 2, tiles(last.end - first.begin), tokens * tiling.heads};
+}
+
+/// A whole batch's, for one group of heads.
+struct Totals {
+  float time = 0;
+  float read = 0;
+  int longest = 0;
+
+  HF_INLINE void add(const Demand& d) {
+    // Starting and ending a work tile takes about as long as a key tile.
+    time += static_cast<float>(d.blocks) * static_cast<float>(d.mean + 1);
+    read += static_cast<float>(d.read);
+    longest = most(longest, d.longest);
+  }
+};
+
+/// What comes of allowing no part more than some number of key tiles, for one group of heads.
+struct Cuts {
+  /// The parts of work tiles that are cut, and their query rows.
+  u32 parts = 0;
+  u32 rows = 0;
+  /// The parts, and whole work tiles, that come near the limit.
+  u32 long_parts = 0;
+
+  HF_INLINE static Cuts of(const Demand& d, int limit) {
+    const u32 each = ceil_div<u32>(d.longest, limit);
+    // No workspace holds more, and sums over a batch then stay within 32 bits.
+    const u32 all = least<u32>(d.blocks, kMaxSlots) * each;
+    const bool near = 10 * static_cast<u32>(d.mean) > 7 * each * limit;
+    return {each > 1 ? all : 0, each > 1 ? all * d.rows : 0, near ? all : 0};
+  }
+};
+
+/// The GPU, as a launch has it.
+struct Capacity {
+  float blocks;
+  /// So many blocks read as fast as memory can give.
+  float saturating;
+  float groups;
+  float kv_heads;
+
+  HF_INLINE float share(const Totals& totals) const { return totals.time * groups / blocks; }
+
+  /// Roughly how long the batch takes if its longest work tile has `parts` parts, of `limit` key tiles.
+  HF_INLINE float time(const Totals& totals, const Cuts& cuts, int parts, int limit) const {
+    // A part is one more work tile, and its rows go to the workspace and back.
+    const float added =
+        (static_cast<float>(cuts.parts) + static_cast<float>(cuts.rows) / 64) * groups / blocks;
+    const float even = share(totals) + added;
+    const float long_parts = most(static_cast<float>(cuts.long_parts) * groups, 1.0F);
+    const float waves = ceilf(long_parts / blocks);
+    const float slowest = waves * static_cast<float>(limit + (parts > 1 ? 2 : 1));
+    // While the last wave runs on alone, it may be too few blocks to keep memory busy.
+    const float idle = most(1 - (long_parts - (waves - 1) * blocks) / saturating, 0.0F);
+    const float reading = totals.read * kv_heads / saturating + added + idle * most(slowest - even, 0.0F);
+    // One warp merges a row's parts in turn.
+    return most(most(even, slowest), reading) + (parts > 1 ? 1 + 0.4F * static_cast<float>(parts) : 0);
+  }
+};
+
+/// The counts of parts that are tried for the longest work tile, from 1 to kMaxParts.
+constexpr int kChoices = 16;
+HF_INLINE constexpr int parts_of_choice(int choice) { return choice < 8 ? choice + 1 : 3 * choice - 13; }
+static_assert(parts_of_choice(kChoices - 1) == kMaxParts);
+
+}  // namespace hotforge::attention
