@@ -7,6 +7,8 @@ from bench.engine.server import Answer, Prompt, Server
 
 # Of a row's largest value. Two right kernels differ by a few roundings to bf16, each up to 2^-8.
 CALL_TOLERANCE = 2**-5
+# vLLM's kernels round the softmax's weights to e4m3, each by up to 2^-4.
+E4M3_TOLERANCE = 2**-3
 # Logits are bf16 too: those from 16 to 32 are 1/8 apart.
 NEAR_TIE = 0.26
 
@@ -83,7 +85,7 @@ def check(ours: Server, stock: Server | None, batches: list[list[Prompt]]) -> di
     }
     faults = {
         "the plugin took no call": not calls,
-        "a call disagrees with vLLM's kernel": any(each["error"] > CALL_TOLERANCE for each in calls.values()),
+        "a call disagrees with vLLM's kernel": any(each["error"] > (E4M3_TOLERANCE if name == "e4m3" else CALL_TOLERANCE) for name, each in calls.items()),
         "a text forks where there is no near tie": max(forks, default=0) > NEAR_TIE,
         "a first token's log-probability differs": max(drifts) > NEAR_TIE,
         "a kernel was compiled after start-up": result["compiled_later"],

@@ -31,24 +31,17 @@ def take() -> dict[str, list[float]]:
 
 
 def _shadow_attention(impl_class: Any) -> None:
-    forward, attend = impl_class.forward, impl_class.attend
+    attend = impl_class.attend
 
-    def remember_layer(self: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.layer = layer
-        return forward(self, layer, *arguments, **keywords)
-
-    def both(self: Any, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, batch: Any, out: Tensor) -> None:
-        attend(self, q, k, v, cache, batch, out)
-        stock = super(impl_class, self).forward(self.layer, q, k, v, cache, batch, torch.zeros_like(out))
+    def both(self: Any, layer: Any, *arguments: Any) -> None:
+        attend(self, layer, *arguments)
+        *inputs, batch, out = arguments
+        stock = super(impl_class, self).forward(layer, *inputs, batch, torch.zeros_like(out))
         rows = torch.arange(len(out), device=out.device) < batch.query_start_loc[-1]
-        _compare(
-            "cascade" if getattr(batch, "use_cascade", False) else "attention",
-            out,
-            stock,
-            rows[:, None, None],
-        )
+        name = "e4m3" if self.e4m3 else "cascade" if getattr(batch, "use_cascade", False) else "attention"
+        _compare(name, out, stock, rows[:, None, None])
 
-    impl_class.forward, impl_class.attend = remember_layer, both
+    impl_class.attend = both
 
 
 def _shadow_indexer(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
@@ -71,9 +64,9 @@ def _shadow_indexer(function: Callable[..., Tensor], name: str) -> Callable[...,
 def install() -> None:
     from hotforge.compat import deep_gemm
     from hotforge.engines.takeover import Takeover
-    from hotforge.engines.vllm.attention import HotforgeImpl
+    from hotforge.engines.vllm.attention import Attends
 
-    _shadow_attention(HotforgeImpl)
+    _shadow_attention(Attends)
     for name, function in {"prompt": "fp8_fp4_mqa_logits", "decode": "fp8_fp4_paged_mqa_logits"}.items():
         setattr(deep_gemm, function, _shadow_indexer(getattr(deep_gemm, function), f"indexer/{name}"))
     initialise = Takeover.__init__
@@ -81,7 +74,7 @@ def install() -> None:
     # By then the worker has its device, and is in no graph's pool.
     def with_tallies(self: Any, *arguments: Any) -> None:
         initialise(self, *arguments)
-        for name in ("attention", "cascade", "indexer/prompt", "indexer/decode"):
+        for name in ("attention", "e4m3", "cascade", "indexer/prompt", "indexer/decode"):
             _tallies[name] = torch.zeros(2, device=self.device)
 
     setattr(Takeover, "__init__", with_tallies)  # noqa: B010

@@ -1,50 +1,67 @@
-"""vLLM's FlashAttention back end, with hotforge's kernels in its forward pass. The cache update stays."""
+"""What the plugin adds to an attention back end of vLLM's: its forward pass. The cache update stays."""
 
 import dataclasses
-from typing import Any, ClassVar
+import functools
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionType
-from vllm.v1.attention.backends import flash_attn as stock
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from hotforge import flash_attention, merge_attention
+from hotforge import Mask, flash_attention, merge_attention
 from hotforge.engines.cases import DTYPES, Case, Limits, batch_cases, mask_keys
 from hotforge.engines.takeover import REFUSALS, Kind, Takeover
 from hotforge.engines.vllm.limits import limits_of
 
-
-def register(takeover: Takeover) -> None:
-    """For the layers that are made from now on, unless another plugin has replaced FlashAttention."""
-    name, path = AttentionBackendEnum.FLASH_ATTN, f"{__name__}.{HotforgeBackend.__name__}"
-    if not name.is_overridden():
-        register_backend(name, path)
-    HotforgeImpl.next_takeover = takeover
+_Stock: Any = Any if TYPE_CHECKING else object
+_E4M3_CACHES = ("fp8", "fp8_e4m3")
 
 
-class HotforgeImpl(stock.FlashAttentionImpl):
+@dataclasses.dataclass
+class Images:
+    """A batch's runs of tokens that see each other: for each sequence, their first and last positions."""
+
+    ranges: dict[int, list[tuple[int, int]]]
+    lengths: Tensor
+
+    @functools.cached_property
+    def bounds(self) -> Tensor:
+        """As Mask.spans takes them. A step that replays a graph never asks."""
+        rows = [
+            [(first, last + 1) for first, last in self.ranges.get(sequence) or ()]
+            for sequence in range(len(self.lengths))
+        ]
+        most = max(map(len, rows))
+        padded = torch.tensor([row + [(0, 0)] * (most - len(row)) for row in rows], dtype=torch.int32)
+        return padded.to(self.lengths.device, non_blocking=True).view(len(rows), most, 2)
+
+
+class Attends(_Stock):
+    """Goes before one of vLLM's implementations, which runs whatever this leaves."""
+
     next_takeover: ClassVar[Takeover]
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.takeover = self.next_takeover
         self.kind: Kind | None = None
+        self.batch_invariant = envs.VLLM_BATCH_INVARIANT
         self.cached = self.attn_type == AttentionType.DECODER
+        self.e4m3 = self.cached and self.kv_cache_dtype in _E4M3_CACHES
 
     def obstacle(self, layer: Any, spec: Any, config: Any) -> str:
         """Why hotforge might be wrong or slower here, or an empty string."""
         reasons = {
-            f"the model's own attention, {type(self).__name__}": type(self) is not HotforgeImpl,
+            f"the model's own attention, {type(self).__name__}": Attends not in type(self).__bases__,
             "cross attention": self.attn_type == AttentionType.ENCODER_DECODER,
-            f"a cache of {self.kv_cache_dtype}, on which vLLM's kernel is faster": (
-                layer.kv_cache_torch_dtype != layer.dtype
-            ),
-            f"heads of depth {self.head_size}": self.head_size > 256,
+            f"a cache of {self.kv_cache_dtype}": layer.kv_cache_torch_dtype != layer.dtype and not self.e4m3,
+            f"{layer.dtype}": layer.dtype not in DTYPES,
+            f"heads of depth {self.head_size}": self.head_size > 512
+            or self.head_size % ((16 if self.e4m3 else 8) * (2 if self.head_size > 256 else 1)),
             "ALiBi": self.alibi_slopes is not None,
-            "image tokens that see each other": config.model_config.is_mm_prefix_lm and layer.use_mm_prefix,
+            "chunks that look back": getattr(self, "chunk_lookback", -1) >= 0,
             "documents whose tokens see each other": getattr(layer, "doc_range_segments", False),
             "a window that keeps the prompt": config.model_config.rswa_window is not None,
             "a decoder that is not causal": config.model_config.is_diffusion
@@ -65,6 +82,9 @@ class HotforgeImpl(stock.FlashAttentionImpl):
             # Each chunk becomes a sequence of its own.
             limits = dataclasses.replace(limits, sequences=limits.tokens)
         self.most_keys = limits.keys
+        self.sees_images = self.cached and config.model_config.is_mm_prefix_lm and layer.use_mm_prefix
+        # Gemma 4's window holds within an image too.
+        self.clamps_images = getattr(layer, "mm_prefix_clamp_sliding_window", False)
         variant = {
             "op": "attention",
             "dtype": DTYPES[layer.dtype],
@@ -73,18 +93,36 @@ class HotforgeImpl(stock.FlashAttentionImpl):
             "depth": self.head_size,
             "softcap": self.logits_soft_cap,
             "sink": self.sinks is not None,
-            "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+            "batch_invariant": self.batch_invariant,
+            **({"kv_dtype": "e4m3"} if self.e4m3 else {}),
+            **({"q_dtype": "e4m3"} if self.e4m3 and layer.query_quant is not None else {}),
             **({"layout": "paged", "page": page} if self.cached else {"layout": "ragged"}),
-            **mask_keys(self.cached, self.sliding_window),
         }
+        masked = variant | mask_keys(self.cached, self.sliding_window)
         window = self.sliding_window[0] + 1
         mask = ("causal" if self.cached else "bidirectional") + (f"-window{window}" if window else "")
-        cases = batch_cases(mask, variant, limits, decodes=self.cached, prompts=True)
+        cases = batch_cases(mask, masked, limits, decodes=self.cached, prompts=True)
+        if self.sees_images:
+            with_images = variant | {"mask": self._image_mask_case()}
+            cases += batch_cases(f"{mask}-images", with_images, limits, decodes=False, prompts=True)
         if self.cached and not window and not getattr(config.model_config, "disable_cascade_attn", True):
             cases += self._cascade_cases(variant, limits)
-        sizes = f"{self.num_heads}/{self.num_kv_heads} heads of depth {self.head_size}"
-        pages = f", pages of {page}" if self.cached else ""
-        self.kind = self.takeover.offer(name, f"{mask} attention, {sizes}{pages}", cases)
+        words = [f"{mask} attention", f"{self.num_heads}/{self.num_kv_heads} heads of depth {self.head_size}"]
+        words += [f"pages of {page}"] * self.cached + ["e4m3"] * self.e4m3 + ["images"] * self.sees_images
+        self.kind = self.takeover.offer(name, ", ".join(words), cases)
+
+    def _image_mask(self, bounds: Tensor) -> Mask:
+        left = self.sliding_window[0]
+        if left >= 0 and not self.clamps_images:
+            return Mask.window(left, 0) | Mask.spans(bounds)
+        return (Mask.causal() | Mask.spans(bounds)) & Mask.window(left, -1)
+
+    def _image_mask_case(self) -> Case:
+        left = self.sliding_window[0]
+        if left >= 0 and not self.clamps_images:
+            return {"kind": "either", "a": {"kind": "window", "left": left, "right": 0}, "b": {"kind": "spans"}}
+        either = {"kind": "either", "a": {"kind": "causal"}, "b": {"kind": "spans"}}
+        return {"kind": "both", "a": either, "b": {"kind": "window", "left": left}}
 
     def _cascade_cases(self, variant: Case, limits: Limits) -> list[Case]:
         prefix = variant | {"mask": "none", "lse": True}
@@ -113,92 +151,88 @@ class HotforgeImpl(stock.FlashAttentionImpl):
                 self.takeover.decline("a decoder's batch that is not causal")
             else:
                 try:
-                    self.attend(query, key, value, kv_cache, attn_metadata, output)
+                    self.attend(layer, query, key, value, kv_cache, attn_metadata, output)
                     return output
                 except REFUSALS as error:
                     self.takeover.decline(error)
-        return super().forward(
+        stock: Tensor = super().forward(
             layer, query, key, value, kv_cache, attn_metadata, output, output_scale, output_block_scale
         )
+        return stock
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: Any, out: Tensor) -> None:
+    def attend(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, batch: Any, out: Tensor
+    ) -> None:
         """The rows past the batch's last offset are a graph's padding, and stay unwritten."""
-        offsets, queries = batch.query_start_loc, batch.max_query_len
+        options = {
+            "scale": self.scale,
+            "softcap": self.logits_soft_cap,
+            "batch_invariant": self.batch_invariant,
+            "workspace": self.takeover.workspace,
+        }
+        queries = {"q_offsets": batch.query_start_loc, "max_queries": batch.max_query_len}
         if not self.cached:
-            keys = {"kv_offsets": offsets, "max_keys": queries}
-            self._call(q, k, v, offsets, queries, out=out, sinks=self.sinks, **keys)
+            keys = {"kv_offsets": batch.query_start_loc, "max_keys": batch.max_query_len}
+            flash_attention(
+                q, k, v, out=out, sinks=self.sinks, window=self.sliding_window, **queries, **keys, **options
+            )
             return
+        if self.e4m3:
+            kv_cache = kv_cache.view(torch.float8_e4m3fn)
+            options |= {"k_descale": layer._k_scale.view(1, -1), "v_descale": layer._v_scale.view(1, -1)}
+            if q.dtype == torch.float8_e4m3fn:
+                options["q_descale"] = layer._q_scale.view(1, -1)
         # The cache is [pages, Hkv, page, 2 D], with each key beside its value.
         k, v = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
-        if getattr(batch, "use_cascade", False):
-            self._cascade(q, k, v, batch, out)
+        if self.sees_images and batch.images:
+            options["mask"] = self._image_mask(batch.images.bounds)
+        elif getattr(batch, "use_cascade", False):
+            self._cascade(q, k, v, batch, out, options)
             return
+        else:
+            options |= {"causal": True, "window": self.sliding_window}
         keys = self._pages(batch.block_table, batch.seq_lens, batch.max_seq_len)
-        self._call(q, k, v, offsets, queries, out=out, sinks=self.sinks, causal=True, **keys)
+        flash_attention(q, k, v, out=out, sinks=self.sinks, **queries, **keys, **options)
 
-    def _cascade(self, q: Tensor, k: Tensor, v: Tensor, batch: Any, out: Tensor) -> None:
+    def _cascade(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Any, out: Tensor, options: dict[str, Any]
+    ) -> None:
         """All queries read the shared prefix as one sequence, and then each sequence reads its own keys."""
         tokens, shared, table = batch.num_actual_tokens, batch.common_prefix_len, batch.block_table
-        q, out = q[:tokens], out[:tokens]
+        part = functools.partial(flash_attention, q[:tokens], k, v, return_lse=True, out_dtype=out.dtype, **options)
         keys = self._pages(table[:1], batch.prefix_kv_lens, shared)
-        prefix = self._call(
-            q, k, v, batch.cu_prefix_query_lens, tokens, sinks=self.sinks, return_lse=True, **keys
-        )
+        prefix = part(q_offsets=batch.cu_prefix_query_lens, max_queries=tokens, sinks=self.sinks, **keys)
         keys = self._pages(table[:, shared // k.shape[1] :], batch.suffix_kv_lens, batch.max_seq_len - shared)
-        own = self._call(
-            q, k, v, batch.query_start_loc, batch.max_query_len, causal=True, return_lse=True, **keys
-        )
-        merge_attention(*prefix, *own, out=out)
+        own = part(q_offsets=batch.query_start_loc, max_queries=batch.max_query_len, causal=True, **keys)
+        merge_attention(*prefix, *own, out=out[:tokens])
 
     def _pages(self, table: Tensor, lengths: Tensor, longest: int) -> dict[str, Any]:
         # A draft may run past the context. The bound only chooses the config, so keep to those prepared.
         return {"page_table": table, "kv_lengths": lengths, "max_keys": min(longest, self.most_keys)}
 
-    def _call(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, queries: int, **keywords: Any) -> Any:
-        return flash_attention(
-            q,
-            k,
-            v,
-            q_offsets=offsets,
-            max_queries=queries,
-            scale=self.scale,
-            window=self.sliding_window,
-            softcap=self.logits_soft_cap,
-            batch_invariant=self.batch_invariant_enabled,
-            workspace=self.takeover.workspace,
-            **keywords,
-        )
 
-
-class HotforgeBuilder(stock.FlashAttentionMetadataBuilder):
-    """vLLM makes one for each group of layers, once it knows their pages."""
+class Offers(_Stock):
+    """Goes before a builder of metadata. vLLM makes one for each group of layers, once it knows their pages."""
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = vllm_config.compilation_config.static_forward_context
         self._impls = [layers[name].impl for name in layer_names]
         for name, impl in zip(layer_names, self._impls, strict=True):
-            if isinstance(impl, HotforgeImpl):
+            if isinstance(impl, Attends):
                 impl.offer(name, layers[name], kv_cache_spec, vllm_config)
 
-    def build(self, *arguments: Any, **keywords: Any) -> Any:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, *arguments: Any, **keywords: Any) -> Any:
         # The constructor runs inside the KV cache's memory pool, so the workspace waits for the first batch.
         if impls := self._impls:
             self._impls = []
             for impl in impls:
-                if isinstance(impl, HotforgeImpl):
+                if isinstance(impl, Attends):
                     impl.takeover.prepare()
-            if all(isinstance(impl, HotforgeImpl) and impl.kind and impl.kind.ready for impl in impls):
+            if all(isinstance(impl, Attends) and impl.kind and impl.kind.ready for impl in impls):
                 # That saves a launch a step. FlashAttention makes its own schedule if it does get a call.
                 self.aot_schedule = False
-        return super().build(*arguments, **keywords)
-
-
-class HotforgeBackend(stock.FlashAttentionBackend):
-    @staticmethod
-    def get_impl_cls() -> type[HotforgeImpl]:
-        return HotforgeImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[HotforgeBuilder]:
-        return HotforgeBuilder
+        batch = super().build(common_prefix_len, common_attn_metadata, *arguments, **keywords)
+        ranges = common_attn_metadata.mm_req_doc_ranges
+        batch.images = Images(ranges, batch.seq_lens) if ranges and any(ranges.values()) else None
+        return batch

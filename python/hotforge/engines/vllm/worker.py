@@ -8,7 +8,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention, MMEncoderAttention
 
 from hotforge.engines.takeover import Takeover, gpu_obstacle
-from hotforge.engines.vllm import attention, indexer, logger, nvfp4
+from hotforge.engines.vllm import backends, indexer, logger, nvfp4
 
 
 def join(worker: Any, parts: frozenset[str]) -> None:
@@ -18,7 +18,7 @@ def join(worker: Any, parts: frozenset[str]) -> None:
         return
     takeover = Takeover(worker.device, logger)
     if "attention" in parts:
-        attention.register(takeover)
+        backends.register(takeover)
     if "nvfp4" in parts:
         nvfp4.register(takeover, worker.vllm_config)
 
@@ -62,7 +62,7 @@ def _leave_the_rest(takeover: Takeover, worker: Any, parts: frozenset[str]) -> N
         elif isinstance(layer, MLAAttention):
             takeover.leave(name, "latent attention, for which hotforge has no kernel")
         elif isinstance(layer, Attention) and "attention" in parts:
-            takeover.leave(name, f"vLLM chose {type(layer.impl).__name__}, not its usual FlashAttention")
+            takeover.leave(name, f"vLLM chose {type(layer.impl).__name__}, neither FlashAttention nor Triton")
         elif isinstance(layer, Attention) or indexer.is_indexer(layer):
             part = "attention" if isinstance(layer, Attention) else "indexer"
             takeover.leave(name, f"HOTFORGE_ENABLE does not name {part}")
