@@ -60,12 +60,15 @@ std::string flaw(const AttentionProblem& problem, const Gpu& gpu, const Config& 
 void source(const AttentionProblem& problem, const Gpu& /*gpu*/, const Config& config, SourceWriter& writer) {
   const Variant& v = problem.variant;
   const Settings s = settings_of(config);
-  const int steps = layout_of(problem, s).qk_stage_steps;
-  const int last_steps = (layout_of(problem, s).qk_steps - 1) % steps + 1;
+  const Layout layout = layout_of(problem, s);
+  const int last_steps = (layout.qk_steps - 1) % layout.qk_stage_steps + 1;
+  const int last_columns = (round_up(v.slice_depth(), 16) - 1) % layout.value_columns + 1;
+  const DType weights = v.e4m3_kv() ? DType::f16 : v.dtype;
   writer.constant("int", "kBox", std::to_string(box_of(problem, s)));
-  writer.wgmma({{v.q_dtype, s.bn, steps},
+  writer.wgmma({{v.q_dtype, s.bn, layout.qk_stage_steps},
                 {v.q_dtype, s.bn, last_steps},
-                {v.e4m3_kv() ? DType::f16 : v.dtype, round_up(v.slice_depth(), 16), s.bn / 16}});
+                {weights, layout.value_columns, s.bn / 16},
+                {weights, last_columns, s.bn / 16}});
 }
 
 }  // namespace

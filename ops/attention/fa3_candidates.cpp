@@ -56,7 +56,7 @@ struct Profile {
 
 // The widest key tile that leaves the softmax room.
 int widest_tile(const Profile& profile, int bm) {
-  if (bm == 192) return (profile.depth <= 64 ? 128 : 96) - (profile.gathers ? 16 : 0);
+  if (bm == 192) return (profile.depth <= 64 ? 128 : 96) - (profile.gathers || profile.balances ? 16 : 0);
   return profile.depth <= 128 ? 128 : profile.depth <= 192 ? 96 : profile.depth <= 256 ? 64 : 32;
 }
 

@@ -195,10 +195,18 @@ class Consumer {
     ptx::pin(output_);
     ptx::pin(weights_);
     ptx::wgmma_fence();
-    const auto v = [start = Pipe::v_address(v_.stage())](int step) { return kKvTile.mn_major(start, step); };
-    using Products = ptx::WgmmaRun<Weight<T>, kOutputColumns, T::kSettings.bn / 16>;
-    Products::template from_registers<true>(output_, weights_, v, !first);
+    constexpr int kLeft = kLayout<T>.value_columns;
+    issue_columns<0, kLeft>(first);
+    if constexpr (kLeft < kOutputColumns) issue_columns<kLeft, kOutputColumns - kLeft>(first);
     ptx::wgmma_commit();
+  }
+
+  template <int kFirst, int kCount>
+  HF_INLINE void issue_columns(bool first) {
+    const u32 start = Pipe::v_address(v_.stage()) + kKvTile.bytes(2 * kFirst);
+    ptx::WgmmaRun<Weight<T>, kCount, T::kSettings.bn / 16>::template from_registers<true>(
+        reinterpret_cast<float(&)[kCount / 2]>(output_[kFirst / 2]), weights_,
+        [=](int step) { return kKvTile.mn_major(start, step); }, !first);
   }
 
   HF_INLINE void await_values() {

@@ -65,6 +65,9 @@ struct Layout {
   int qk_steps;
   /// Steps in each part of Q's depth but the last.
   int qk_stage_steps;
+  /// Of V, in one product; a second has any others. No instruction may take more registers than a thread had
+  /// at the launch.
+  int value_columns;
   /// One consumer's part of a Q buffer, which later stages its output.
   int q_bytes;
   int k_bytes;
@@ -99,6 +102,7 @@ HF_INLINE constexpr Layout layout_of(const Settings& s, const Operands& o, bool 
   l.kv_tile = {s.bn, s.swizzle};
   l.qk_steps = ceil_div(q_row, 32);
   l.qk_stage_steps = least(l.q_tile.panels(q_row) / s.num_qk_stages * s.swizzle / 32, l.qk_steps);
+  l.value_columns = l.threads() >= 512 && o.value_depth > 192 ? 128 : round_up(o.value_depth, 16);
   l.q_bytes = l.q_tile.bytes(s.store == Store::direct ? q_row : most(q_row, 2 * o.value_depth));
   l.k_bytes = l.kv_tile.bytes(q_row);
   l.v_bytes = l.kv_tile.bytes(2 * o.value_depth);

@@ -16,6 +16,7 @@ struct Settings {
   int stages;
   /// Panels that a warpgroup decodes before it multiplies them.
   int panels;
+  bool overlap;
   /// Blocks that share their activations, by multicast.
   int cluster;
   int band;
