@@ -26,4 +26,11 @@ HF_INLINE void store_if(bool wanted, void* to, T value) {
   }
 }
 
+HF_INLINE void store_if(bool wanted, void* to, uint4 value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\n@p st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}"
+               :
+               : "r"(u32{wanted}), "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
 }  // namespace hotforge::ptx

@@ -26,6 +26,12 @@ HF_INLINE float tanh(float x) {
   return x;
 }
 
+/// a * b + c, on pairs.
+HF_INLINE u32 fma_bf16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 /// These keep a NaN, which fminf and fmaxf would replace with the other operand.
 HF_INLINE float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

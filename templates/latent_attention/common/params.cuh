@@ -1,0 +1,152 @@
+// Latent attention's parameters, and the sequences that they describe.
+//
+// Every kernel is a template over a traits struct T, which the host writes:
+//
+//   Element, Output              the types of Q and of the output
+//   KvElement                    Element; E4M3; or u8, for rows of e4m3 values, their scales and bf16 rotary values
+//   kHeads, kDepth, kValueDepth  a row's last kDepth - kValueDepth elements are its rotary part
+//   kSparse                      whether each token has a list of the pool's rows
+//   kBatchInvariant
+#pragma once
+
+#include "templates/common/numeric.cuh"
+#include "templates/common/strided.cuh"
+
+namespace hotforge::latent {
+
+/// The values of an e4m3_656 row that share a scale.
+constexpr int kScaledTogether = 128;
+
+template <class T>
+constexpr int kRotaryDepth = T::kDepth - T::kValueDepth;
+template <class T>
+constexpr bool kNarrow = sizeof(typename T::KvElement) == 1;
+template <class T>
+constexpr bool kScaled = kSame<typename T::KvElement, u8>;
+
+/// Rows whose two parts may lie apart.
+struct SplitRows {
+  Strided latent;
+  Strided rotary;
+};
+
+/// Some query rows of a sequence. Row r is head r % H of token r / H.
+struct QueryRows {
+  /// Where the sequence's first token is in Q.
+  int outer;
+  int token;
+  int first;
+  int count;
+
+  template <int kHeads>
+  HF_INLINE char* in(const Strided& tensor, int row) const {
+    const auto index = static_cast<u32>(first + row);
+    return tensor.at(outer, token + static_cast<int>(index / kHeads), static_cast<int>(index % kHeads));
+  }
+};
+
+/// What a block tells the combining kernel: its first rows went on from an earlier block's. 0 parts if not.
+struct alignas(16) Continuation {
+  QueryRows rows;
+  int part;
+  int parts;
+};
+
+struct Params {
+  SplitRows q;
+  /// [page, key].
+  SplitRows cache;
+  Strided out;
+  Strided lse;
+  Strided max_scores;
+  /// Both have a row for each sequence: the page table and the keys, or the indices and their count.
+  Strided table;
+  Strided lengths;
+  const u32* q_offsets;
+  const void* sinks;
+  const float* descale;
+  /// With q_offsets, two more than the batch: the rows after and before it, which see no key.
+  int sequences;
+  /// The tokens along Q's row dimension.
+  int tokens;
+  int most_keys;
+  u32 page;
+  u32 pages;
+  float scale;
+  bool causal;
+  bool sinks_are_fp32;
+
+  /// A team's blocks take neighbouring rows against the same keys, at the same time.
+  int team_size;
+  int teams;
+  int least_share;
+  /// One for each block, and two slots for each block.
+  Continuation* continuations;
+  float* partials;
+};
+
+/// Tokens that share their keys. With indices, each token is one.
+struct Sequence {
+  int outer;
+  int token;
+  int queries;
+  int keys;
+};
+
+template <bool kSparse>
+HF_INLINE Sequence sequence_of(const Params& p, int index) {
+  const auto keys = [&](int outer, int token) {
+    if (p.lengths.data == nullptr) return p.most_keys;
+    return bounded(*reinterpret_cast<const u32*>(p.lengths.at(outer, token, 0)), p.most_keys);
+  };
+  if constexpr (kSparse) {
+    const auto outer = static_cast<int>(static_cast<u32>(index) / p.tokens);
+    const int token = index - outer * p.tokens;
+    return {outer, token, 1, keys(outer, token)};
+  }
+  if (p.q_offsets == nullptr) return {index, 0, p.tokens, keys(index, 0)};
+  const int batch = p.sequences - 2;
+  const int begin = index <= batch ? bounded(p.q_offsets[index], p.tokens) : 0;
+  const int end = index == batch ? p.tokens : bounded(p.q_offsets[index < batch ? index + 1 : 0], p.tokens);
+  // Ragged Q has no stride for `outer`.
+  return {index, begin, most(end - begin, 0), index < batch ? keys(index, 0) : 0};
+}
+
+/// How many of its first keys a sequence's token sees. It may be negative.
+HF_INLINE int keys_seen(const Params& p, const Sequence& s, int token) {
+  return p.causal ? s.keys - (s.queries - 1 - token) : s.keys;
+}
+
+/// Where a key lies in the pool. Any page from Params::pages up means that it is skipped.
+struct Place {
+  u32 page;
+  u32 key;
+};
+
+/// A key's entry in the table, for a sequence whose first token is given. It is apart from place_of() so that
+/// its load can start early.
+template <bool kSparse>
+HF_INLINE u32 entry_of(const Params& p, int outer, int token, u32 key) {
+  if (!kSparse && p.table.data == nullptr) return outer;
+  return reinterpret_cast<const u32*>(p.table.at(outer, kSparse ? token : 0, 0))[kSparse ? key : key / p.page];
+}
+
+template <bool kSparse>
+HF_INLINE Place place_of(const Params& p, u32 entry, u32 key) {
+  return kSparse ? Place{entry / p.page, entry % p.page} : Place{entry, key % p.page};
+}
+
+HF_INLINE const char* row_at(const Strided& pool, Place place) {
+  return pool.data + place.page * pool.outer + place.key * pool.row;
+}
+
+HF_INLINE float descale_of(const Params& p) { return p.descale != nullptr ? *p.descale : 1.0F; }
+
+template <class T>
+HF_INLINE float sink_of(const Params& p, int head) {
+  if (p.sinks == nullptr) return -kInfinity;
+  return p.sinks_are_fp32 ? static_cast<const float*>(p.sinks)[head]
+                          : static_cast<const typename T::Element*>(p.sinks)[head];
+}
+
+}  // namespace hotforge::latent

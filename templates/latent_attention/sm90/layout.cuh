@@ -1,0 +1,33 @@
+// The wgmma family's settings and shared memory: Q, a ring of key tiles, a tile's weights, and the barriers.
+#pragma once
+
+#include "templates/common/swizzle.cuh"
+#include "templates/latent_attention/common/plan.cuh"
+
+namespace hotforge::latent::wgmma {
+
+constexpr Tiling kTiling{64, 64};
+constexpr SwizzledTile kTile{64, 128};
+constexpr int kMaxStages = 4;
+constexpr int kBlockThreads = 384;
+
+struct Settings {
+  int stages;
+  /// Whether each tile is brought into L2 while the one before it is copied.
+  bool prefetch;
+  /// Whether the second consumer multiplies during the next softmax, and not at once.
+  bool lag;
+  int least_share;
+};
+
+struct Layout {
+  int depth;
+  int stages;
+
+  HF_INLINE constexpr int stage(int index) const { return (1 + index) * kTile.bytes(2 * depth); }
+  HF_INLINE constexpr int weights() const { return stage(stages); }
+  HF_INLINE constexpr int control() const { return weights() + 5 * 128 * 16; }
+  HF_INLINE constexpr int total() const { return control() + 256; }
+};
+
+}  // namespace hotforge::latent::wgmma
