@@ -103,8 +103,31 @@ def attention(chance: random.Random) -> Case:
     return case | ({"max_keys": _CONTEXT} if step in ("decode", "draft") or chance.random() < 0.25 else {})
 
 
+def latent(chance: random.Random) -> Case:
+    """One step of DeepSeek V3 or V3.2, Kimi K2 or GLM, for one layer on one rank."""
+    heads = chance.choice((8, 16, 16, 20, 32, 64, 64, 128))
+    step = chance.choice(("decode", "decode", "draft", "sparse", "sparse", "sparse-prompt"))
+    queries = chance.choice((2, 3, 4)) if step == "draft" or chance.random() < 0.1 else 1
+    count = _log_uniform(chance, 1, 256)
+    batch = _decodes(chance, count, queries, min(_log_uniform(chance, 300, 32000), 500_000 // count))
+    case: Case = {"op": "latent_attention", "heads": heads, "page": 64}
+    if step == "sparse-prompt":
+        tokens = _log_uniform(chance, 64, 4096)
+        batch = [[1, tokens, tokens + _log_uniform(chance, 2048, 32768)]]
+    if step.startswith("sparse"):
+        case["top_k"] = 2048
+        # FlashMLA's kernel for those rows takes no other heads.
+        case |= {"kv_dtype": "e4m3_656"} if step == "sparse" and heads >= 64 and chance.random() < 0.7 else {}
+    else:
+        case |= {"page": chance.choice((1, 16, 64, 64)), "max_keys": _CONTEXT}
+    tokens, keys = (sum(each[i] for each in batch) for i in (1, 2))
+    name = f"h{heads}/page{case['page']}/{case.get('kv_dtype', 'bf16')}/{step}/{len(batch)}x{tokens}x{keys}"
+    return {"id": name, **case, "batch": batch}
+
+
 # How a case is drawn, and its peers.
 KINDS: dict[str, tuple[Callable[[random.Random], Case], tuple[str, ...]]] = {
     "attention": (attention, ("fa3",)),
+    "latent": (latent, ("fa3", "flashmla")),
     "nvfp4": (nvfp4, ("marlin", "cublas_bf16")),
 }

@@ -1,14 +1,17 @@
 """Latent attention, dense and sparse: FlashMLA, and FlashAttention-3 with the latent part of Q as q_v."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+import hotforge
 from bench.batch import Batch, int32, offsets
 from bench.checks import AttentionRows, sample
 from bench.peers import fa3, flash_mla
-from bench.trial import Call, Case, Entry, Trial, UnavailableError, checked, copies_for
+from bench.trial import Call, Case, Entry, Trial, checked, copies_for
 
 KEYS = {"id", "op", "heads", "depth", "v_depth", "dtype", "kv_dtype", "batch", "max_keys", "page", "top_k"}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,6 +41,7 @@ class Problem(Batch):
         self.row_bytes = row_bytes[self.kv_dtype]
         self.page, self.top_k, self.scale = case.get("page", 64), case.get("top_k", 0), self.depth**-0.5
         self.sequences, self.seen = zip(*self.tokens(causal=True), strict=True)
+        self.q_offsets = offsets(self.queries)
         # How many keys each token attends to.
         self.counts = [min(seen, self.top_k or seen) for seen in self.seen]
 
@@ -81,6 +85,12 @@ class Problem(Batch):
         if self.top_k:
             return {**result, "indices": self._indices(table)}
         return {**result, "page_table": table, "kv_lengths": int32(self.keys)}
+
+    def bounds(self) -> dict[str, Any]:
+        """The further keywords of hotforge.latent_attention."""
+        if self.top_k:
+            return {}
+        return {"q_offsets": self.q_offsets, "max_queries": max(self.queries), "max_keys": self.max_keys}
 
     def rows(self, inputs: dict[str, Any], token: int) -> Any:
         """The fp32 values of the rows that a token attends to."""
@@ -161,7 +171,11 @@ def build(case: Case, config: str | None) -> Trial:
     check = problem.reference(first).check
 
     def ours() -> Entry:
-        raise UnavailableError("hotforge has no latent_attention kernel")
+        options = {"scale": problem.scale, "v_depth": problem.v_depth, "config": config}
+        calls = [functools.partial(hotforge.latent_attention, **each, **problem.bounds(), **options) for each in copies]
+        plan = hotforge.prepare_latent_attention(**calls[0].keywords)
+        poisoned = torch.full((len(problem.seen), problem.heads, problem.v_depth), math.nan, dtype=problem.dtype)
+        return Entry(calls, {**check(calls[0](out=poisoned)), "config": plan.config, "origin": plan.origin})
 
     entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
     if problem.kv_dtype in DTYPES and (problem.v_depth, problem.depth - problem.v_depth) in FA3_DEPTHS:

@@ -1,0 +1,63 @@
+// The launch that the tensor-core families share.
+#include <algorithm>
+
+#include "ops/latent_attention/operation.h"
+
+namespace hotforge::latent {
+namespace {
+
+constexpr const char* kCombineEntry = "latent_combine";
+constexpr int kLargestTeam = 8;
+
+// As many blocks as every sequence has rows for.
+int team_size(const Call& call, const Blocks& blocks) {
+  const bool even = call.tokens == call.sizes.batch * call.sizes.queries;
+  const auto needed = ceil_div<std::int64_t>((even ? call.sizes.queries : 1) * call.variant.heads, blocks.tiling.rows);
+  const auto turns = ceil_div<std::int64_t>(needed, std::min(kLargestTeam, blocks.count));
+  return static_cast<int>(ceil_div(needed, turns));
+}
+
+// The line of work is counted in 31 bits.
+void check_work(const Call& call, const Params& p, Tiling tiling) {
+  const std::int64_t team_rows = std::int64_t{p.team_size} * tiling.rows;
+  const std::int64_t items = call.tokens * call.variant.heads / team_rows + p.sequences;
+  const std::int64_t tiles = items * (p.most_keys / tiling.keys + 1 + std::max<int>(kCharge, p.teams / items));
+  if (tiles >= std::int64_t{1} << 31)
+    refuse("q has {} tokens with room for {} keys each, which is {} tiles; the limit is 2^31, so split the call",
+           call.tokens, p.most_keys, tiles);
+}
+
+}  // namespace
+
+void write_combiner(const LatentProblem& problem, const Gpu& /*gpu*/, const Config& /*config*/, SourceWriter& writer) {
+  if (!problem.variant.batch_invariant) writer.entry(kCombineEntry, "Combiner");
+}
+
+Launch<Call> launch_of(const LatentFamily& family, const Variant& variant, const Blocks& blocks,
+                       const driver::Module& module) {
+  const bool cuts = !variant.batch_invariant;
+  const driver::Kernel kernel = module.kernel(family.kernel.entry, blocks.shared_bytes);
+  const driver::Kernel combine = cuts ? module.kernel(kCombineEntry) : kernel;
+  const std::size_t partials_at = kCounterBytes + round_up<std::size_t>(blocks.count * sizeof(Continuation), 256);
+  const auto run = [=](const Call& call, Stream stream, std::byte* workspace) {
+    Params p = call.params;
+    p.team_size = team_size(call, blocks);
+    p.teams = blocks.count / p.team_size;
+    p.least_share = blocks.least_share;
+    check_work(call, p, blocks.tiling);
+    if (cuts) {
+      p.continuations = reinterpret_cast<Continuation*>(workspace + kCounterBytes);
+      p.partials = reinterpret_cast<float*>(workspace + partials_at);
+    }
+    driver::Grid grid{.blocks = {static_cast<u32>(p.teams * p.team_size), 1, 1},
+                      .threads = static_cast<u32>(blocks.threads),
+                      .programmatic = true};
+    kernel.launch(grid, stream, &p);
+    grid.threads = 32 * kCombiningWarps;
+    if (cuts) combine.launch(grid, stream, &p);
+  };
+  const Slots slots{blocks.tiling.rows, variant.value_depth};
+  return {run, cuts ? partials_at + sizeof(float) * 2 * blocks.count * slots.floats() : 0};
+}
+
+}  // namespace hotforge::latent
