@@ -65,6 +65,7 @@ void source(const AttentionProblem& problem, const Gpu& /*gpu*/, const Config& c
   const int last_columns = (round_up(v.slice_depth(), 16) - 1) % layout.value_columns + 1;
   const DType weights = v.e4m3_kv() ? DType::f16 : v.dtype;
   writer.constant("int", "kBox", std::to_string(box_of(problem, s)));
+  if (s.split) writer.entry(kCombineEntry, "Combiner");
   writer.wgmma({{v.q_dtype, s.bn, layout.qk_stage_steps},
                 {v.q_dtype, s.bn, last_steps},
                 {weights, layout.value_columns, s.bn / 16},

@@ -6,6 +6,8 @@
 
 namespace hotforge::attention::fa3 {
 
+constexpr const char* kCombineEntry = "attention_fa3_combine";
+
 /// The swizzle repeats after so many keys, so TMA copies take multiples of it and other pages are gathered.
 constexpr int kLeastBox = 8;
 

@@ -44,11 +44,12 @@ class Fa3Launch {
       : settings_(settings),
         layout_(layout),
         kernel_(module.kernel(kFa3.kernel.entry, layout.total)),
+        combine_(settings.split ? module.kernel(kCombineEntry) : kernel_),
         resident_(gpu.sms * std::max(kernel_.blocks_per_sm(layout.threads()), 1)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const {
     if (settings_.split)
-      return kCounterBytes + sizeof(float) * slots() * 4 * layout_.consumers * layout_.part_floats;
+      return kPartialsAt + sizeof(float) * slots() * layout_.slots.floats();
     return settings_.scheduler >= Scheduler::queued ? kCounterBytes : 0;
   }
 
@@ -62,7 +63,8 @@ class Fa3Launch {
       schedule.parts = balanced() ? call.sizes.partitions : parts_of(call, schedule.work_tiles);
       schedule.slots = slots();
       schedule.saturating = saturating(call.variant);
-      params.partials = reinterpret_cast<float*>(workspace + kCounterBytes);
+      params.cut_work = reinterpret_cast<Work*>(workspace + kCounterBytes);
+      params.partials = reinterpret_cast<float*>(workspace + kPartialsAt);
     }
     encode_maps(call.args, call.variant, params);
     const u32 parts = balanced() && settings_.split ? kMaxParts : schedule.parts;
@@ -71,9 +73,13 @@ class Fa3Launch {
     kernel_.launch(
         {.blocks = {blocks, 1, 1}, .threads = static_cast<u32>(layout_.threads()), .programmatic = true},
         stream, &params);
+    if (settings_.split && schedule.parts != 1)
+      combine_.launch({.blocks = {slots(), 1, 1}, .threads = 32 * kCombiningWarps, .programmatic = true}, stream, &params);
   }
 
  private:
+  static constexpr std::size_t kPartialsAt = kCounterBytes + kMaxSlots * sizeof(Work);
+
   // The parts that the workspace has room for.
   [[nodiscard]] u32 slots() const { return std::min((balanced() ? 4 : 2) * resident_, kMaxSlots); }
   [[nodiscard]] bool balanced() const { return settings_.scheduler == Scheduler::balanced; }
@@ -94,11 +100,11 @@ class Fa3Launch {
         std::max(ceil_div<std::int64_t>(sizes.total_queries, layout_.tiling.tokens), sizes.batch) *
         (call.variant.heads / settings_.pack);
     const std::int64_t tiles = ceil_div<std::int64_t>(sizes.keys, settings_.bn);
-    // In the time of a key tile: a part costs a few more to write, and the merge one for each part.
+    // In the time of a key tile: a part costs a few more to write, and the merge a little for each part.
     const auto cost = [&](std::int64_t parts) {
       return ceil_div<std::int64_t>(busy * parts, resident_) *
                  (ceil_div(tiles, parts) + (parts > 1 ? 3 : 1)) +
-             parts;
+             parts / 8;
     };
     u32 best = 1;
     for (u32 parts = 2; parts <= room; ++parts) best = cost(parts) < cost(best) ? parts : best;
@@ -134,6 +140,7 @@ class Fa3Launch {
   Settings settings_;
   Layout layout_;
   driver::Kernel kernel_;
+  driver::Kernel combine_;
   u32 resident_;
 };
 

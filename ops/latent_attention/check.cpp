@@ -96,7 +96,7 @@ void check_queries(const Args& args, Call& call) {
   p.out = by_token(args.out, args);
   p.lse = check_statistic("lse", args.lse, args);
   p.max_scores = check_statistic("max_scores", args.max_scores, args);
-  p.tokens = static_cast<int>(q.rank == 4 || args.q_offsets ? from_end(q, 3) : 1);
+  p.tokens = Divisor::of(q.rank == 4 || args.q_offsets ? std::clamp<std::int64_t>(from_end(q, 3), 1, kMaxRows) : 1);
 }
 
 void check_cache(const Args& args, Call& call) {
@@ -132,7 +132,7 @@ void check_cache(const Args& args, Call& call) {
   p.cache = split(by_rows(cache), by_rows(args.cache_rotary),
                   v.scaled() ? kScaledRotaryAt : v.value_depth * size_of(v.kv_dtype));
   p.descale = args.descale ? static_cast<const float*>(args.descale.data) : nullptr;
-  p.page = std::max<u32>(cache.shape[1], 1);
+  p.page = Divisor::of(std::clamp<std::int64_t>(cache.shape[1], 1, std::int64_t{1} << 31));
   p.pages = cache.shape[1] == 0 ? 0 : cache.shape[0];
 }
 
@@ -180,7 +180,7 @@ void check_sequences(const Args& args, Call& call) {
   p.lengths = by_rows(args.kv_lengths);
   p.q_offsets = indices(args.q_offsets);
   const auto bound = [](std::int64_t given, std::int64_t room) { return given > 0 ? std::min(given, room) : room; };
-  call.sizes = {batch, args.q_offsets ? bound(args.max_queries, p.tokens) : p.tokens, bound(args.max_keys, p.most_keys)};
+  call.sizes = {batch, args.q_offsets ? bound(args.max_queries, p.tokens.value) : p.tokens.value, bound(args.max_keys, p.most_keys)};
 }
 
 }  // namespace

@@ -19,9 +19,9 @@ int team_size(const Call& call, const Blocks& blocks) {
 
 // The line of work is counted in 31 bits.
 void check_work(const Call& call, const Params& p, Tiling tiling) {
-  const std::int64_t team_rows = std::int64_t{p.team_size} * tiling.rows;
+  const std::int64_t team_rows = std::int64_t{p.sharing.team_size.value} * tiling.rows;
   const std::int64_t items = call.tokens * call.variant.heads / team_rows + p.sequences;
-  const std::int64_t tiles = items * (p.most_keys / tiling.keys + 1 + std::max<int>(kCharge, p.teams / items));
+  const std::int64_t tiles = items * (p.most_keys / tiling.keys + 1 + std::max<std::int64_t>(kCharge, p.sharing.teams.value / items));
   if (tiles >= std::int64_t{1} << 31)
     refuse("q has {} tokens with room for {} keys each, which is {} tiles; the limit is 2^31, so split the call",
            call.tokens, p.most_keys, tiles);
@@ -41,15 +41,15 @@ Launch<Call> launch_of(const LatentFamily& family, const Variant& variant, const
   const std::size_t partials_at = kCounterBytes + round_up<std::size_t>(blocks.count * sizeof(Continuation), 256);
   const auto run = [=](const Call& call, Stream stream, std::byte* workspace) {
     Params p = call.params;
-    p.team_size = team_size(call, blocks);
-    p.teams = blocks.count / p.team_size;
-    p.least_share = blocks.least_share;
+    const u32 team = team_size(call, blocks);
+    const u32 teams = blocks.count / team;
+    p.sharing = {Divisor::of(team), Divisor::of(teams), Divisor::of(blocks.least_share)};
     check_work(call, p, blocks.tiling);
     if (cuts) {
       p.continuations = reinterpret_cast<Continuation*>(workspace + kCounterBytes);
       p.partials = reinterpret_cast<float*>(workspace + partials_at);
     }
-    driver::Grid grid{.blocks = {static_cast<u32>(p.teams * p.team_size), 1, 1},
+    driver::Grid grid{.blocks = {team, teams, 1},
                       .threads = static_cast<u32>(blocks.threads),
                       .programmatic = true};
     kernel.launch(grid, stream, &p);

@@ -23,8 +23,8 @@ P problem_of(const Call& call) {
   const auto count = static_cast<int>(call.sizes.batch);
   const auto queries = static_cast<int>(call.sizes.queries);
   const auto keys = static_cast<int>(call.sizes.keys);
-  const std::int64_t pool = std::int64_t{call.params.pages} * call.params.page;
-  P problem{.page = static_cast<int>(std::min<u32>(call.params.page, kMaxKeys)), .sinks = bool(args.sinks), .lse = bool(args.lse)};
+  const std::int64_t pool = std::int64_t{call.params.pages} * call.params.page.value;
+  P problem{.page = static_cast<int>(std::min<u32>(call.params.page.value, kMaxKeys)), .sinks = bool(args.sinks), .lse = bool(args.lse)};
   if (call.variant.sparse) {
     // Few tokens are taken to decode, each with keys of its own, and many to be one prompt's.
     problem.top_k = std::max(keys, 1);

@@ -4,6 +4,7 @@
 #include "framework/batch.h"
 #include "framework/declaration.h"
 #include "hotforge/latent_attention.h"
+#include "templates/common/slots.cuh"
 #include "templates/latent_attention/common/plan.cuh"
 
 namespace hotforge::latent {

@@ -24,13 +24,12 @@ std::string flaw(const LatentProblem& problem, const Gpu& gpu, const Config& con
 
 std::vector<Config> candidates(const LatentProblem& problem, const Gpu& /*gpu*/, const Config& /*pins*/) {
   const Variant& v = problem.variant;
-  // A prompt's keys are in L2 already.
-  const bool prompt = v.sparse && problem.sizes.batch > kMostDecoding;
   Config usual = defaults_of(kSettings);
-  usual.set("stages", v.value_depth == 256 ? 4 : 2).set("prefetch", prompt ? 0 : 1);
-  usual.set("least_share", problem.sizes.queries * v.heads > 32 ? 2 : 1);
-  return {usual, Config(usual).set("prefetch", prompt ? 1 : 0), Config(usual).set("lag", 0),
-          Config(usual).set("least_share", 2 * usual.number("least_share"))};
+  // An 8-bit tile must land and be widened in the time of one, so its stage cannot be freed late.
+  const bool narrow = v.kv_dtype != v.dtype;
+  usual.set("stages", v.value_depth == 256 ? 4 : 2).set("prefetch", narrow ? 1 : 0).set("lag", narrow ? 0 : 1);
+  return {usual, Config(usual).set("prefetch", narrow ? 0 : 1), Config(usual).set("lag", narrow ? 1 : 0),
+          Config(usual).set("least_share", 2)};
 }
 
 void source(const LatentProblem& problem, const Gpu& gpu, const Config& config, SourceWriter& writer) {

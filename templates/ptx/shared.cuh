@@ -62,15 +62,6 @@ HF_INLINE void copy_float(u32 to, const float* from, bool present) {
 
 HF_INLINE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 
-/// The address and the size are multiples of 16 bytes.
-HF_INLINE void prefetch_bytes(const char* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes));
-#else
-  for (int byte = 0; byte < bytes; byte += 128) prefetch_l2(from + byte);
-#endif
-}
-
 HF_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
 
 /// Waits until at most `kPending` of this thread's newest groups are unfinished.

@@ -33,6 +33,17 @@ HF_INLINE Demand demand_of(const AttentionParams& p, Tiling tiling, int batch) {
           (of_first + of_last + 1) / 2, tiles(last.end - first.begin), tokens * tiling.heads};
 }
 
+/// What finding a sequence's place in its queue takes, in a word if the numbers fit.
+struct Brief {
+  u32 queue;
+  u32 blocks;
+  int longest;
+
+  static constexpr u32 kTooLarge = ~0U;
+  HF_INLINE u32 word() const { return blocks < 4095 && longest < 1 << 19 ? static_cast<u32>(longest) << 13 | blocks << 1 | queue : kTooLarge; }
+  HF_INLINE static Brief of(u32 word) { return {word % 2, word / 2 % 4096, static_cast<int>(word >> 13)}; }
+};
+
 /// A whole batch's, for one group of heads.
 struct Totals {
   float time = 0;
@@ -47,6 +58,18 @@ struct Totals {
   }
 };
 
+/// The most key tiles in a part.
+struct Limit {
+  int tiles;
+  float inverse;
+
+  /// The parts of a work tile of up to kMaxParts times that, with no division.
+  HF_INLINE u32 ceiling(int length) const {
+    const auto near = static_cast<u32>(static_cast<float>(length) * inverse + 0.5F);
+    return near + (near * tiles < static_cast<u32>(length) ? 1 : 0);
+  }
+};
+
 /// What comes of allowing no part more than some number of key tiles, for one group of heads.
 struct Cuts {
   /// The parts of work tiles that are cut, and their query rows.
@@ -55,39 +78,38 @@ struct Cuts {
   /// The parts, and whole work tiles, that come near the limit.
   u32 long_parts = 0;
 
-  HF_INLINE static Cuts of(const Demand& d, int limit) {
-    const u32 each = ceil_div<u32>(d.longest, limit);
+  HF_INLINE static Cuts of(const Demand& d, Limit limit) {
+    const u32 each = limit.ceiling(d.longest);
     // No workspace holds more, and sums over a batch then stay within 32 bits.
     const u32 all = least<u32>(d.blocks, kMaxSlots) * each;
-    const bool near = 10 * static_cast<u32>(d.mean) > 7 * each * limit;
+    const bool near = 10 * static_cast<u32>(d.mean) > 7 * each * limit.tiles;
     return {each > 1 ? all : 0, each > 1 ? all * d.rows : 0, near ? all : 0};
   }
 };
 
-/// The GPU, as a launch has it.
+/// The GPU, as a launch has it. Exact divisions would be most of the code.
 struct Capacity {
   float blocks;
-  /// So many blocks read as fast as memory can give.
-  float saturating;
+  float per_block;
+  /// One over the blocks that read as fast as memory can give.
+  float per_reader;
   float groups;
   float kv_heads;
 
-  HF_INLINE float share(const Totals& totals) const { return totals.time * groups / blocks; }
+  HF_INLINE float share(const Totals& totals) const { return totals.time * groups * per_block; }
 
   /// Roughly how long the batch takes if its longest work tile has `parts` parts, of `limit` key tiles.
   HF_INLINE float time(const Totals& totals, const Cuts& cuts, int parts, int limit) const {
     // A part is one more work tile, and its rows go to the workspace and back.
-    const float added =
-        (static_cast<float>(cuts.parts) + static_cast<float>(cuts.rows) / 64) * groups / blocks;
+    const float added = (static_cast<float>(cuts.parts) + static_cast<float>(cuts.rows) / 64) * groups * per_block;
     const float even = share(totals) + added;
     const float long_parts = most(static_cast<float>(cuts.long_parts) * groups, 1.0F);
-    const float waves = ceilf(long_parts / blocks);
+    const float waves = ceilf((long_parts - 0.5F) * per_block);
     const float slowest = waves * static_cast<float>(limit + (parts > 1 ? 2 : 1));
     // While the last wave runs on alone, it may be too few blocks to keep memory busy.
-    const float idle = most(1 - (long_parts - (waves - 1) * blocks) / saturating, 0.0F);
-    const float reading = totals.read * kv_heads / saturating + added + idle * most(slowest - even, 0.0F);
-    // One warp merges a row's parts in turn.
-    return most(most(even, slowest), reading) + (parts > 1 ? 1 + 0.4F * static_cast<float>(parts) : 0);
+    const float idle = most(1 - (long_parts - (waves - 1) * blocks) * per_reader, 0.0F);
+    const float reading = totals.read * kv_heads * per_reader + added + idle * most(slowest - even, 0.0F);
+    return most(most(even, slowest), reading) + (parts > 1 ? 1 + 0.05F * static_cast<float>(parts) : 0);
   }
 };
 

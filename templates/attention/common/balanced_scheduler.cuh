@@ -10,6 +10,7 @@
 
 #include "templates/attention/common/balance.cuh"
 #include "templates/attention/common/traits.cuh"
+#include "templates/ptx/math.cuh"
 #include "templates/ptx/warp.cuh"
 
 namespace hotforge::attention {
@@ -21,8 +22,8 @@ class BalancedScheduler {
   static constexpr bool kPersistent = true;
   static constexpr bool kWantsOwnWarp = true;
 
-  HF_INLINE BalancedScheduler(const AttentionParams& p, const Schedule& schedule)
-      : p_(p), schedule_(schedule) {
+  HF_INLINE BalancedScheduler(const AttentionParams& p, const Schedule& schedule, Notes notes)
+      : p_(p), schedule_(schedule), notes_(notes) {
     Totals totals;
     u32 classes[kQueues]{};
 #pragma unroll 1
@@ -31,7 +32,8 @@ class BalancedScheduler {
       if (first % 1024 == 0) prefetch(least(first + 32 * ptx::lane(), p.batch - 1));
       const Demand d = demand(first);
       totals.add(d);
-      const u32 bit = d.blocks > 0 ? 1U << length_class(d) : 0;
+      if (first < notes.count) notes.words[first + ptx::lane()] = brief_of(d).word();
+      const u32 bit = d.blocks > 0 ? 1U << length_class(d.longest) : 0;
       classes[0] |= queue_of(d) == 0 ? bit : 0;
       classes[1] |= queue_of(d) == 1 ? bit : 0;
     }
@@ -69,7 +71,7 @@ class BalancedScheduler {
   static constexpr u32 kGroups = T::kHeads / kTiling.heads * kSlices;
   /// The class of the sequences that are cut, which go first. The others' is log2 of their length.
   static constexpr int kCut = 31;
-  static constexpr int kWhole = 1 << 30;
+  static constexpr Limit kWhole{1 << 30, 0};
   /// Sequences far shorter than a queue's longest share one class.
   static constexpr int kClassesBelow = 4;
 
@@ -78,7 +80,13 @@ class BalancedScheduler {
   }
   HF_INLINE static u32 queue_of(const Demand& d) { return d.rows < kTiling.tokens * kTiling.heads ? 1 : 0; }
   HF_INLINE static int highest_bit(u32 bits) { return 31 - __clz(static_cast<int>(bits)); }
-  HF_INLINE static int length_class(const Demand& d) { return highest_bit(d.longest | 1); }
+  HF_INLINE static int length_class(int longest) { return highest_bit(longest | 1); }
+  HF_INLINE static Brief brief_of(const Demand& d) { return {queue_of(d), static_cast<u32>(d.blocks), d.longest}; }
+
+  HF_INLINE Brief brief(int first) const {
+    const u32 word = first < notes_.count ? notes_.words[first + ptx::lane()] : Brief::kTooLarge;
+    return ptx::any(word == Brief::kTooLarge) ? brief_of(demand(first)) : Brief::of(word);
+  }
 
   HF_INLINE void prefetch(int batch) const {
     if (p_.q_offsets != nullptr) ptx::prefetch_l1(p_.q_offsets + batch);
@@ -86,13 +94,14 @@ class BalancedScheduler {
       ptx::prefetch_l1(keys + batch);
   }
 
-  /// The most key tiles in a part. Lane i weighs choice i.
-  HF_INLINE int choose_limit(Totals totals) const {
+  /// Lane i weighs choice i.
+  HF_INLINE Limit choose_limit(Totals totals) const {
     totals = {ptx::warp_sum(totals.time), ptx::warp_sum(totals.read),
               __reduce_max_sync(ptx::kAllLanes, totals.longest)};
-    const Capacity capacity{static_cast<float>(gridDim.x), schedule_.saturating, kGroups, T::kKvHeads};
+    const auto blocks = static_cast<float>(gridDim.x);
+    const Capacity capacity{blocks, ptx::reciprocal(blocks), ptx::reciprocal(schedule_.saturating), kGroups, T::kKvHeads};
     const int parts = parts_of_choice(ptx::lane());
-    const int limit = ceil_div(most(totals.longest, 1), parts);
+    const int limit = static_cast<int>(ceil_div<u32>(most(totals.longest, 1), parts));
     // Parts far below an even share gain nothing. A caller's count is taken as far as there is room.
     const bool asked = schedule_.parts != 0;
     const bool sensible = asked ? parts <= static_cast<int>(schedule_.parts)
@@ -100,15 +109,20 @@ class BalancedScheduler {
     const int choices = __popc(__ballot_sync(ptx::kAllLanes, sensible && ptx::lane() < kChoices));
     if (choices <= 1) return kWhole;
 
-    const int lowest = __shfl_sync(ptx::kAllLanes, limit, choices - 1);
+    const auto limit_of = [limit, inverse = ptx::reciprocal(static_cast<float>(limit))](int choice) {
+      return Limit{__shfl_sync(ptx::kAllLanes, limit, choice), __shfl_sync(ptx::kAllLanes, inverse, choice)};
+    };
+    const int lowest = limit_of(choices - 1).tiles;
     Cuts mine;
 #pragma unroll 1
     for (int first = 0; first < p_.batch; first += 32) {
+      if (first < notes_.count && !ptx::any(2 * Brief::of(notes_.words[first + ptx::lane()]).longest > lowest ||
+                                            notes_.words[first + ptx::lane()] == Brief::kTooLarge))
+        continue;
       const Demand d = demand(first);
-      if (!ptx::any(2 * d.longest > lowest)) continue;
 #pragma unroll 2
       for (int choice = 0; choice < choices; ++choice) {
-        const Cuts each = Cuts::of(d, __shfl_sync(ptx::kAllLanes, limit, choice));
+        const Cuts each = Cuts::of(d, limit_of(choice));
         const auto add = [&](u32& sum, u32 value) {
           value = __reduce_add_sync(ptx::kAllLanes, value);
           if (ptx::lane() == choice) sum = least(sum + value, 1U << 30);
@@ -123,7 +137,7 @@ class BalancedScheduler {
     // Positive floats are in the order of their bits, whose lowest make room for the lane.
     const u32 best =
         __reduce_min_sync(ptx::kAllLanes, fits ? bit_cast<u32>(time) / 32 * 32 + ptx::lane() : ~0U) % 32;
-    return best == 0 ? kWhole : __shfl_sync(ptx::kAllLanes, limit, static_cast<int>(best));
+    return best == 0 ? kWhole : limit_of(static_cast<int>(best));
   }
 
   HF_INLINE void open(u32 queue, u32 classes) {
@@ -131,9 +145,9 @@ class BalancedScheduler {
     lowest_class_ = most(highest_bit(classes | 1) - kClassesBelow, 0);
     const u32 lowest = 1U << lowest_class_;
     classes_ =
-        (classes & -lowest) | (classes % lowest != 0 ? lowest : 0) | (limit_ != kWhole ? 1U << kCut : 0);
+        (classes & -lowest) | (classes % lowest != 0 ? lowest : 0) | (limit_.tiles != kWhole.tiles ? 1U << kCut : 0);
     first_batch_ = -32;
-    begin_ = end_ = 0;
+    end_ = 0;
   }
 
   HF_INLINE u32 draw() const {
@@ -153,26 +167,25 @@ class BalancedScheduler {
         first_batch_ = 0;
       }
       if (classes_ == 0) return false;
-      const Demand d = demand(first_batch_);
-      const int own_class = d.longest > limit_ ? kCut : most(length_class(d), lowest_class_);
-      const bool here = queue_of(d) == queue_ && own_class == highest_bit(classes_);
-      blocks_ = here ? d.blocks : 0;
-      longest_ = d.longest;
-      read_ = d.read;
-      const u32 count = blocks_ * kGroups * parts_of(longest_);
-      begin_ = end_ + ptx::inclusive_scan(count) - count;
-      end_ = __shfl_sync(ptx::kAllLanes, begin_ + count, 31);
+      const Brief b = brief(first_batch_);
+      const int own_class = b.longest > limit_.tiles ? kCut : most(length_class(b.longest), lowest_class_);
+      blocks_ = b.queue == queue_ && own_class == highest_bit(classes_) ? b.blocks : 0;
+      longest_ = b.longest;
+      end_ += __reduce_add_sync(ptx::kAllLanes, count());
     }
     return true;
   }
 
-  HF_INLINE u32 parts_of(int longest) const { return kSplitKv ? ceil_div<u32>(longest, limit_) : 1; }
+  HF_INLINE u32 parts_of(int longest) const { return kSplitKv ? limit_.ceiling(longest) : 1; }
+  /// The indices of this lane's sequence.
+  HF_INLINE u32 count() const { return blocks_ * kGroups * parts_of(longest_); }
 
   /// It has no key tiles if it is a part that its work tile is too short to have.
   HF_INLINE WorkTile work_at(u32 index) const {
-    const int holder = highest_bit(__ballot_sync(ptx::kAllLanes, blocks_ != 0 && begin_ <= index));
+    const u32 own_begin = end_ - __reduce_add_sync(ptx::kAllLanes, count()) + ptx::inclusive_scan(count()) - count();
+    const int holder = highest_bit(__ballot_sync(ptx::kAllLanes, blocks_ != 0 && own_begin <= index));
     const auto held = [&](auto value) { return __shfl_sync(ptx::kAllLanes, value, holder); };
-    const u32 begin = held(begin_);
+    const u32 begin = held(own_begin);
     const u32 blocks = held(blocks_);
     // Neighbouring indices have the same part of neighbouring heads, which lie together in memory.
     const u32 tiles = blocks * kGroups;
@@ -180,14 +193,16 @@ class BalancedScheduler {
     const u32 tile = index - begin - part * tiles;
     constexpr u32 kTileBytes =
         kTiling.bn * (T::kDepth + kSlices * T::kValueDepth) * sizeof(typename T::KvElement);
-    const u32 section =
-        section_of<u32>(T::kKvHeads, kSectionBytes / kTileBytes / held(read_)) * (kGroup<T> / kTiling.heads);
+    const int longest = held(longest_);
+    u32 kv_heads = T::kKvHeads;
+    if (static_cast<u32>(longest) > kSectionBytes / kTileBytes / T::kKvHeads)
+      kv_heads = section_of<u32>(T::kKvHeads, kSectionBytes / kTileBytes / longest);
+    const u32 section = kv_heads * (kGroup<T> / kTiling.heads);
     const BatchSpan span{static_cast<u32>(first_batch_ + holder), 1, 0, blocks};
     WorkTile work = make_work_tile<typename T::Mask>(
         p_, kTiling, place_in(span, section, kTiling, T::kHeads, tile / kSlices));
     work.slice = tile % kSlices;
     if constexpr (kSplitKv) {
-      const int longest = held(longest_);
       const u32 parts = parts_of(longest);
       // Parts come first in their queue, so their indices name slots: one queue's from each end.
       const u32 slot = begin + tile * parts;
@@ -198,7 +213,9 @@ class BalancedScheduler {
 
   const AttentionParams& p_;
   const Schedule& schedule_;
-  int limit_ = kWhole;
+  /// The first sequences' briefs.
+  const Notes notes_;
+  Limit limit_ = kWhole;
   bool two_queues_;
   bool drawing_ = false;
   u32 queue_;
@@ -206,14 +223,12 @@ class BalancedScheduler {
   u32 classes_;
   u32 later_classes_;
   int lowest_class_;
-  /// The window: its first sequence, the index at which this lane's sequence begins, and where the last ends.
+  /// The window: its first sequence, and the index at which its last ends.
   int first_batch_;
-  u32 begin_;
   u32 end_;
   /// Of this lane's sequence. It has no blocks if it is of another class or queue.
   u32 blocks_ = 0;
   int longest_ = 0;
-  u32 read_ = 0;
 };
 
 }  // namespace hotforge::attention

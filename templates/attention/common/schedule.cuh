@@ -11,6 +11,7 @@ namespace hotforge::attention {
 enum class Scheduler { transient, tiled, queued, balanced };
 
 constexpr int kQueues = 2;
+constexpr int kFirstSlotCounter = kQueues + 1;
 /// Of one work tile, and of all that a workspace holds.
 constexpr int kMaxParts = 32;
 constexpr u32 kMaxSlots = 1024;
@@ -30,9 +31,14 @@ struct Schedule {
   /// The balanced scheduler's: the parts that the workspace holds, and how many blocks keep memory busy.
   u32 slots = 0;
   float saturating = 1;
-  /// One for each queue, one of finished blocks, and one for each warp of each slot. All are zero between
-  /// launches.
+  /// One for each queue, one of finished blocks, and one for each slot that says whether it is filled. All are zero between calls.
   u32* counters = nullptr;
+};
+
+/// Shared memory that a scheduler may use as it likes.
+struct Notes {
+  u32* words;
+  int count;
 };
 
 /// The KV heads in a section, given how many would fit. Sections are equal, as a small last one would end the

@@ -1,63 +1,46 @@
-// The reduction of split-KV, each warp on its own.
+// The kernel that follows under split-KV. It has a block for each slot, and those of one work tile's parts
+// share the merging.
 #pragma once
 
 #include "templates/attention/common/store.cuh"
 #include "templates/attention/sm90/pipeline.cuh"
+#include "templates/common/merge_parts.cuh"
 
 namespace hotforge::attention::fa3 {
 
-/// Leaves this warp's part in the workspace. The last warp to do so gets true, and the whole work tile's
-/// state in place of its own, summed in the order of the parts.
-template <class T, int kCount>
-HF_INLINE bool combine_parts(const Params& p, const WorkTile& work, SoftmaxState& softmax, float scale,
-                             float (&output)[kCount]) {
-  constexpr u32 kWarps = 4 * kLayout<T>.consumers;
-  constexpr int kState = kCount / 4 * 32;
-  const u32 warp = threadIdx.x / 32 - 4;
-  const auto part_at = [&](u32 slot) {
-    return reinterpret_cast<float4*>(p.partials + (slot * kWarps + warp) * kLayout<T>.part_floats) +
-           ptx::lane();
-  };
+template <class Whole, class T = Slice<Whole>>
+struct Combiner : LaunchBounds<32 * kCombiningWarps, 4> {
+  HF_INLINE static void run(const Params& p) {
+    ptx::let_next_kernel_start();
+    ptx::wait_for_previous_kernel();
+    u32& filled = p.schedule.counters[kFirstSlotCounter + blockIdx.x];
+    const Work work = p.cut_work[blockIdx.x];
+    // It waits for both loads at once.
+    if (__syncthreads_or(filled != 0 && work.parts != 0) == 0) return;
+    if (threadIdx.x == 0) filled = 0;
 
-  const u32 first = work.first_slot;
-  float4* const mine = part_at(first + work.part);
-#pragma unroll
-  for (int i = 0; i < kCount; i += 4)
-    __stcg(mine + 8 * i, {output[i], output[i + 1], output[i + 2], output[i + 3]});
-  __stcg(mine + kState, softmax.save());
-  __threadfence();
-  __syncwarp();
-  u32 earlier = 0;
-  if (ptx::lane() == 0)
-    earlier = atomicInc(p.schedule.counters + kQueues + 1 + first * kWarps + warp, work.parts - 1U);
-  if (ptx::uniform(earlier) != work.parts - 1U) return false;
-  __threadfence();
+    const AttentionParams& a = p.attention;
+    const float scale = scale_of<T>(a, work);
+    const float* const first = p.partials + work.first_slot * kSlots.floats();
+    PartMerger<kSlots, typename T::Output, 10> merger{first, first + kSlots.floats(), kSlots.floats(), work.parts,
+                                                           scale * kLog2E};
+    const int last = work.queries - 1;
+    const int rows = last / kLayout<T>.tokens * 64 + (last % kLayout<T>.tokens + 1) * T::kSettings.pack;
+    const int warp = work.part * kCombiningWarps + static_cast<int>(threadIdx.x / 32);
+    merger.run(rows, warp, work.parts * kCombiningWarps, [&](int index, RowTotal total, bool once) -> Destination {
+      const Row row = row_at<T>(index / 64, index % 64);
+      if (row.token >= work.queries) return {};
+      const int head = work.head + row.head;
+      const RowResult result = finish_row(total.reference * scale, total.sum, sink_of<typename T::Element>(a, head));
+      if (once && a.lse.data != nullptr)
+        *reinterpret_cast<float*>(a.lse.at(work.batch, work.q_row + row.token, head)) = result.lse;
+      return {a.out.at(work.batch, work.q_row + row.token, head) + work.slice * T::kValueDepth * sizeof(typename T::Output),
+              kE4m3<T> ? result.factor * work.value_descale : result.factor};
+    });
+  }
 
-  const u32 end = first + ptx::uniform(u32{work.parts});
-  float4 whole{-kInfinity, -kInfinity, 0.0F, 0.0F};
-  for (u32 slot = first; slot < end; ++slot) {
-    const float4 state = __ldcg(part_at(slot) + kState);
-    whole.x = fmaxf(whole.x, state.x);
-    whole.y = fmaxf(whole.y, state.y);
-  }
-#pragma unroll
-  for (float& value : output) value = 0.0F;
-#pragma unroll 1
-  for (u32 slot = first; slot < end; ++slot) {
-    const float4 state = __ldcg(part_at(slot) + kState);
-    const float weight[2]{weight_of(state.x, whole.x, scale), weight_of(state.y, whole.y, scale)};
-    whole.z = fmaf(state.z, weight[0], whole.z);
-    whole.w = fmaf(state.w, weight[1], whole.w);
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float4 four = __ldcg(part_at(slot) + 8 * i);
-      const float values[4]{four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) output[i + j] = fmaf(values[j], weight[j / 2], output[i + j]);
-    }
-  }
-  softmax.restore(whole);
-  return true;
-}
+ private:
+  static constexpr Slots kSlots = kLayout<T>.slots;
+};
 
 }  // namespace hotforge::attention::fa3

@@ -1,7 +1,9 @@
 // A consumer warpgroup: both products and the softmax, for 64 rows of each work tile.
 #pragma once
 
-#include "templates/attention/sm90/combine.cuh"
+#include "templates/attention/common/store.cuh"
+#include "templates/attention/sm90/pipeline.cuh"
+#include "templates/common/merge_parts.cuh"
 #include "templates/ptx/wgmma.cuh"
 
 namespace hotforge::attention::fa3 {
@@ -50,7 +52,7 @@ class Consumer {
       }
 
       const Work& finished = work();
-      if constexpr (!T::kSettings.split) finish(finished);
+      if (!is_cut(finished)) finish(finished);
       await_stage(Pipe::control().v, v_);
       if constexpr (T::kSettings.chain) last = !Pipe::await_work(count_);
       const bool chained = T::kSettings.chain && !last;
@@ -95,24 +97,13 @@ class Consumer {
     if constexpr (kTakesTurns) ptx::barrier_arrive(index_ == Pipe::kConsumers - 1 ? 1 : 2 + index_, 256);
   }
 
-  HF_INLINE Row row(int r) const {
-    const int place = static_cast<int>(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * r;
-    const int token = place / T::kSettings.pack;
-    // Rows that whole tokens leave over count as past the work tile's end.
-    return {token < kLayout<T>.tokens ? index_ * kLayout<T>.tokens + token : kLayout<T>.tiling.tokens,
-            place % T::kSettings.pack};
-  }
+  HF_INLINE static int place(int r) { return static_cast<int>(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * r; }
+  HF_INLINE Row row(int r) const { return row_at<T>(index_, place(r)); }
 
   HF_INLINE QPart& q_part(u32 buffer) const { return Pipe::control().q[buffer][index_]; }
   HF_INLINE const Work& work() const { return Pipe::work_at(count_ - 1); }
 
-  /// A descale rides on the softmax's scale, unless that has been applied already or would not stay positive.
-  HF_INLINE static bool descales_late(const Work& work) {
-    return kE4m3<T> && !kScalesEarly<T> && work.score_descale > 0x1p-24F && work.score_descale < 0x1p24F;
-  }
-  HF_INLINE float scale_of(const Work& work) const {
-    return descales_late(work) ? p_.scale * work.score_descale : late_scale<T>(p_);
-  }
+  HF_INLINE static bool is_cut(const Work& work) { return T::kSettings.split && ptx::any(work.parts > 1); }
   HF_INLINE float scale() const { return kE4m3<T> ? scale_ : late_scale<T>(p_); }
 
   HF_INLINE void begin_work() {
@@ -121,8 +112,8 @@ class Consumer {
     common_.begin = T::Mask::kBoundsBelow ? ptx::uniform(work().common.begin) : 0;
     common_.end = ptx::uniform(work().common.end);
     if constexpr (kE4m3<T>) {
-      scale_ = scale_of(work());
-      descales_early_ = ptx::any(!descales_late(work()));
+      scale_ = scale_of<T>(p_, work());
+      descales_early_ = ptx::any(!descales_late<T>(work()));
     }
   }
 
@@ -216,27 +207,28 @@ class Consumer {
   }
 
   HF_INLINE void finish(const Work& finished) {
-    finish_rows<T>(p_, finished, softmax_, {row(0), row(1)}, scale_of(finished), factor_);
+    finish_rows<T>(p_, finished, softmax_, {row(0), row(1)}, scale(), factor_);
     if constexpr (kE4m3<T>) {
       for (float& factor : factor_) factor *= finished.value_descale;
     }
   }
 
-  /// The warps of a cut work tile may end in different blocks, so each stores for itself.
   HF_INLINE void store_work(const Work& finished) {
-    const bool is_cut = T::kSettings.split && ptx::any(finished.parts > 1);
-    const bool direct = kDirectStore || is_cut;
-    // Beside a decoding sequence's few rows, most warps have none.
-    if (!direct ||
-        (ptx::any(row(0).token < finished.queries) &&
-         (!is_cut || combine_parts<T>(params_, finished, softmax_, scale_of(finished), output_)))) {
-      if constexpr (T::kSettings.split) finish(finished);
-      if (direct) {
+    if (is_cut(finished)) {
+      constexpr Slots kSlots = kLayout<T>.slots;
+      float* const slot = params_.partials + (finished.first_slot + finished.part) * kSlots.floats();
 #pragma unroll
-        for (int r = 0; r < 2; ++r) store_row<T>(p_, finished, output_, r, row(r), factor_[r]);
-      } else if constexpr (!kDirectStore) {
-        stage_output();
+      for (int r = 0; r < 2; ++r) {
+        // Beside a decoding sequence's few rows, most warps have none.
+        if (!ptx::any(row(r).token < finished.queries)) break;
+        store_part<kSlots>(slot, 64 * index_ + place(r), 0, output_, r);
+        store_total<kSlots>(slot, 64 * index_ + place(r), {softmax_.reference(r), softmax_.sum(r), 0});
       }
+    } else if constexpr (!kDirectStore) {
+      stage_output();
+    } else if (ptx::any(row(0).token < finished.queries)) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) store_row<T>(p_, finished, output_, r, row(r), factor_[r]);
     }
     if constexpr (!kDirectStore) {
       __syncwarp();

@@ -4,6 +4,7 @@
 
 #include "templates/attention/common/balanced_scheduler.cuh"
 #include "templates/attention/common/tile_scheduler.cuh"
+#include "templates/attention/sm90/combine.cuh"
 #include "templates/attention/sm90/consumer.cuh"
 #include "templates/attention/sm90/loader.cuh"
 #include "templates/attention/sm90/producer.cuh"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "templates/attention/common/schedule.cuh"
+#include "templates/common/slots.cuh"
 #include "templates/common/swizzle.cuh"
 
 namespace hotforge::attention::fa3 {
@@ -38,7 +39,10 @@ constexpr int kMaxConsumers = 3;
 constexpr int kWorkSlots = 16;
 static_assert(kWorkSlots >= kMaxStages + kMaxQBuffers + 2);
 /// Room for the work tiles and barriers.
-constexpr int kControlBytes = 3072;
+constexpr int kControlBytes = 2176;
+constexpr int kMaxSharedBytes = 227 << 10;
+/// In a block of the combining kernel.
+constexpr int kCombiningWarps = 4;
 
 /// The rows of Q, K and one slice of V: their elements, and each one's bytes.
 struct Operands {
@@ -77,8 +81,9 @@ struct Layout {
   int v;
   int control;
   int total;
-  /// What one warp leaves in the workspace for its part under split-KV: its accumulators and softmax.
-  int part_floats;
+  /// The sequences whose demands the balanced scheduler keeps, in 4 bytes each after the control block.
+  int kept_sequences;
+  Slots slots;
   /// Registers a thread, after the producer has given up what it can spare.
   int producer_registers;
   int widener_registers;
@@ -109,8 +114,10 @@ HF_INLINE constexpr Layout layout_of(const Settings& s, const Operands& o, bool 
   l.k = s.q_buffers * l.consumers * l.q_bytes;
   l.v = l.k + s.stages * l.k_bytes;
   l.control = l.v + s.stages * l.v_bytes;
-  l.total = l.control + kControlBytes;
-  l.part_floats = 32 * (round_up(o.value_depth, 16) / 2 + 4);
+  l.kept_sequences =
+      s.scheduler == Scheduler::balanced ? clamped((kMaxSharedBytes - l.control - kControlBytes) / 128 * 32, 224, 2048) : 0;
+  l.total = l.control + kControlBytes + 4 * l.kept_sequences;
+  l.slots = {s.bm, o.value_depth};
   l.producer_registers = s.load == Load::gather || s.scheduler == Scheduler::balanced ? 56
                          : l.consumers == 3                                           ? 32
                                                                                       : 40;
@@ -141,6 +148,12 @@ HF_INLINE constexpr Clip clip(int box, i64 offset, i64 row_stride, Range kept) {
   return {window, static_cast<int>(chunks % (1U << kClipBits)), static_cast<int>(chunks >> kClipBits)};
 }
 
+/// A work tile, with its e4m3 operands' descales.
+struct Work : WorkTile {
+  float score_descale;
+  float value_descale;
+};
+
 struct Params {
   /// Q is (column, head in pack, pack, row, sequence), from q_tma. K and V are (column, window, low, high).
   /// The output is (column, head in pack, window, low, high).
@@ -149,6 +162,8 @@ struct Params {
   TensorMap v;
   TensorMap out;
   Schedule schedule;
+  /// For each slot under split-KV.
+  Work* cut_work;
   float* partials;
   AttentionParams attention;
 };

@@ -1,7 +1,7 @@
 // The shared memory and barriers through which the FA3 kernel's warps hand work to each other.
 #pragma once
 
-#include "templates/attention/common/tile_walk.cuh"
+#include "templates/attention/common/scores.cuh"
 #include "templates/attention/common/traits.cuh"
 #include "templates/attention/sm90/layout.cuh"
 #include "templates/ptx/tma.cuh"
@@ -30,11 +30,24 @@ struct QPart {
   ptx::Barrier done;
 };
 
-/// A work tile, with its e4m3 operands' descales.
-struct Work : WorkTile {
-  float score_descale;
-  float value_descale;
-};
+/// Row `place` of a consumer's 64. Rows that whole tokens leave over count as past the work tile's end.
+template <class T>
+HF_INLINE Row row_at(int consumer, int place) {
+  const int token = place / T::kSettings.pack;
+  return {token < kLayout<T>.tokens ? consumer * kLayout<T>.tokens + token : kLayout<T>.tiling.tokens,
+          place % T::kSettings.pack};
+}
+
+/// A descale rides on the softmax's scale, unless that has been applied already or would not stay positive.
+template <class T>
+HF_INLINE bool descales_late(const Work& work) {
+  return kE4m3<T> && !kScalesEarly<T> && work.score_descale > 0x1p-24F && work.score_descale < 0x1p24F;
+}
+
+template <class T>
+HF_INLINE float scale_of(const AttentionParams& p, const Work& work) {
+  return descales_late<T>(work) ? p.scale * work.score_descale : late_scale<T>(p);
+}
 
 struct Control {
   Work work_tiles[kWorkSlots];
@@ -65,7 +78,8 @@ struct Pipeline {
   /// The block's work tile number `count`, which must have been waited for.
   HF_INLINE static Work& work_at(u32 count) { return control().work_tiles[count % kWorkSlots]; }
 
-  HF_INLINE static void publish(const AttentionParams& p, u32 count, const WorkTile& work) {
+  HF_INLINE static void publish(const Params& params, u32 count, const WorkTile& work) {
+    const AttentionParams& p = params.attention;
     if (ptx::lane() == 0) {
       Work& slot = work_at(count);
       static_cast<WorkTile&>(slot) = work;
@@ -74,6 +88,10 @@ struct Pipeline {
         slot.value_descale = p.v_descale.at(work.batch, work.head / kGroup<T>);
       }
       control().work_full[count % kWorkSlots].arrive();
+      if (T::kSettings.split && work.parts > 1) {
+        params.cut_work[work.first_slot + work.part] = slot;
+        params.schedule.counters[kFirstSlotCounter + work.first_slot + work.part] = 1;
+      }
     }
     __syncwarp();
   }

@@ -32,10 +32,10 @@ class Producer {
   HF_INLINE static void schedule(const Params& p) {
     typename Pipe::KvRing ring;
     u32 count = 0;
-    TileScheduler scheduler(p.attention, p.schedule);
+    TileScheduler scheduler(p.attention, p.schedule, {ptx::shared_at<u32>(kLayout<T>.control + kControlBytes), kLayout<T>.kept_sequences});
 #pragma unroll 1
     for (WorkTile work; scheduler.next(work); ++count) {
-      Pipe::publish(p.attention, count, work);
+      Pipe::publish(p, count, work);
       // Q's buffer will be free too late to hide a trip to memory.
       if (T::kSettings.q_buffers == 1 && count > 0 && ptx::elect()) prefetch_q(p, work);
       if constexpr (kOwnWarp) {
@@ -44,7 +44,7 @@ class Producer {
         load_tiles</*kValues=*/false>(p, Pipe::work_at(count), ring);
       }
     }
-    Pipe::publish(p.attention, count, WorkTile{});
+    Pipe::publish(p, count, WorkTile{});
   }
 
   template <bool kValues>

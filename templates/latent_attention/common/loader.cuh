@@ -56,87 +56,89 @@ class Loader {
 
   /// Brings the warp's rows into L2.
   HF_INLINE static void prefetch(const Params& p, Place place) {
-    if (place.page >= p.pages || ptx::lane() >= kOwnKeys) return;
-    constexpr int kSize = sizeof(typename T::KvElement);
-    constexpr int kLatentBytes = T::kValueDepth * kSize + (kScaled<T> ? 16 : 0);
-    constexpr int kRotaryBytes = kRotaryDepth<T> * (kScaled<T> ? 2 : kSize);
-    const bool joined = p.cache.rotary.data == p.cache.latent.data + kLatentBytes;
-    ptx::prefetch_bytes(row_at(p.cache.latent, place), kLatentBytes + (joined ? kRotaryBytes : 0));
+    constexpr int kBytes = kScaled<T> ? 656 : T::kDepth * sizeof(typename T::KvElement);
+    const char* const row = row_at(p.cache.latent, place);
+    const int bytes = p.cache.rotary.data - p.cache.latent.data < kBytes ? kBytes : 0;
+#pragma unroll
+    for (int first = 0; first < kBytes; first += 32 / kOwnKeys * 128) {
+      const int byte = first + ptx::lane() / kOwnKeys * 128;
+      if (byte < bytes && place.page < p.pages) ptx::prefetch_l2(row + byte);
+    }
   }
 
-  /// Fills the latent columns from kFirst to kEnd, and the rotary ones if kRotary, of the tile at `offset`.
-  /// acquire() waits until they may be written. A 16-bit cache is copied asynchronously.
-  template <int kFirst, int kEnd, bool kRotary>
-  HF_INLINE void copy(const Params& p, Place own, int offset, auto acquire) const {
-    if constexpr (kNarrow<T>) {
-      Narrow<(kEnd - kFirst) / kScaledTogether> rows[kPasses]{};
-      for_each_row(own, [&](int pass, int /*row*/, Place place) {
-        if (place.page < p.pages) rows[pass].template load<kFirst, kRotary>(p, place);
-      });
-      acquire();
-      for_each_row(own, [&](int pass, int row, Place /*place*/) { rows[pass].template store<kFirst, kRotary>(offset, row); });
-    } else {
-      acquire();
-      for_each_row(own, [&](int /*pass*/, int row, Place place) {
-        copy_row<T, kTile, kFirst, kEnd, kRotary>(ptx::address_at(offset + kTile.offset(row, ptx::lane() % 8)),
-                                                  row_at(p.cache.latent, place), row_at(p.cache.rotary, place),
-                                                  place.page < p.pages);
-      });
+  /// Starts copying the latent columns from kFirst to kEnd into the tile at `offset`. With the first go the
+  /// rotary part, and any scales, of 16 bytes a key at `scales`. A lane's 8-bit values land where it will put
+  /// some of their widened forms.
+  template <int kFirst, int kEnd>
+  HF_INLINE void copy(const Params& p, Place own, int offset, int scales) const {
+    const int piece = ptx::lane() % 8;
+#pragma unroll 1
+    for (int four = 0; four < kOwnKeys; four += 4) {
+      const int key = four + ptx::lane() / 8;
+      const Place place{__shfl_sync(ptx::kAllLanes, own.page, key), __shfl_sync(ptx::kAllLanes, own.key, key)};
+      const bool present = place.page < p.pages;
+      const int row = first_key_ + key;
+      const char* const latent = row_at(p.cache.latent, place);
+      const char* const rotary = row_at(p.cache.rotary, place);
+      const u32 to = ptx::address_at(offset + kTile.offset(row, piece));
+      if constexpr (!kNarrow<T>) {
+        copy_row<T, kTile, kFirst, kEnd, kFirst == 0>(to, latent, rotary, present);
+        continue;
+      }
+#pragma unroll
+      for (int column = kFirst; column < kEnd; column += kScaledTogether)
+        ptx::copy_async(ptx::address_at(offset + landing(row) + kTile.bytes(2 * column)), latent + column + 16 * piece, present);
+      if constexpr (kFirst == 0 && kScaled<T>) {
+        ptx::copy_async(to + kRotaryAt, rotary + 16 * piece, present);
+        if (piece == 0) ptx::copy_async(ptx::address_at(scales + 16 * row), latent + T::kValueDepth, present);
+      } else if (kFirst == 0 && 8 * piece < kRotaryDepth<T>) {
+        ptx::copy_async_small<8>(to + kRotaryAt, rotary + 8 * piece, present);
+      }
+    }
+  }
+
+  /// Widens the same columns in place, once the warp's copies have landed.
+  template <int kFirst, int kEnd>
+  HF_INLINE void widen(int offset, int scales) const {
+    constexpr int kGroups = (kEnd - kFirst) / kScaledTogether;
+    const int piece = ptx::lane() % 8;
+    __syncwarp();
+#pragma unroll 2
+    for (int i = 0; i < kOwnKeys; i += 4) {
+      const int row = first_key_ + i + ptx::lane() / 8;
+      const auto at = [&](int group, u32 other) {
+        return ptx::shared_at<uint4>(offset + (landing(row) ^ other) + kTile.bytes(2 * (kFirst + group * kScaledTogether)));
+      };
+      uint4 bytes[kGroups];
+      float scale[kGroups]{};
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        bytes[group] = *at(group, 0);
+        if constexpr (kScaled<T>) scale[group] = ptx::shared_at<float>(scales + 16 * row)[kFirst / kScaledTogether + group];
+      }
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const uint2 low{bytes[group].x, bytes[group].y};
+        const uint2 high{bytes[group].z, bytes[group].w};
+        *at(group, 0) = widened(piece < 4 ? low : high, scale[group]);
+        *at(group, 16) = widened(piece < 4 ? high : low, scale[group]);
+      }
+      uint4& rotary = *ptx::shared_at<uint4>(offset + kRotaryAt + kTile.offset(row, piece));
+      if constexpr (kFirst == 0 && kRotaryDepth<T> > 0 && !kScaled<T>) {
+        rotary = ptx::widen_eight<Element>({rotary.x, rotary.y});
+      } else if constexpr (kFirst == 0 && kScaled<T> && kSame<Element, Half>) {
+        rotary = each(rotary, [](u32 pair) { return rescaled<BFloat16>(pair, 1); });
+      }
     }
   }
 
  private:
   using Element = typename T::Element;
-  static constexpr int kPasses = kOwnKeys / 4;
+  static constexpr int kRotaryAt = kTile.bytes(2 * T::kValueDepth);
 
-  HF_INLINE void for_each_row(Place own, auto visit) const {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int key = 4 * pass + ptx::lane() / 8;
-      visit(pass, first_key_ + key,
-            Place{__shfl_sync(ptx::kAllLanes, own.page, key), __shfl_sync(ptx::kAllLanes, own.key, key)});
-    }
-  }
-
-  /// A lane's share of an 8-bit row: 16 values of each 128, and 8 rotary ones.
-  template <int kGroups>
-  struct Narrow {
-    uint4 values[kGroups];
-    float scales[kGroups];
-    Select<kScaled<T>, uint4, uint2> rotary;
-
-    template <int kFirst, bool kRotary>
-    HF_INLINE void load(const Params& p, Place place) {
-      const int piece = ptx::lane() % 8;
-      const char* const row = row_at(p.cache.latent, place);
-#pragma unroll
-      for (int i = 0; i < kGroups; ++i) {
-        values[i] = __ldg(reinterpret_cast<const uint4*>(row + kFirst + i * kScaledTogether) + piece);
-        if constexpr (kScaled<T>)
-          scales[i] = __ldg(reinterpret_cast<const float*>(row + T::kValueDepth) + kFirst / kScaledTogether + i);
-      }
-      if (kRotary && 8 * piece < kRotaryDepth<T>)
-        rotary = __ldg(reinterpret_cast<const decltype(rotary)*>(row_at(p.cache.rotary, place)) + piece);
-    }
-
-    template <int kFirst, bool kRotary>
-    HF_INLINE void store(int offset, int row) const {
-      const int piece = ptx::lane() % 8;
-      // The two halves of the eight lanes are a panel apart, so they start on different banks.
-      const int swapped = piece / 4;
-      const u32 first = kTile.offset(row, 2 * piece + swapped);
-#pragma unroll
-      for (int i = 0; i < kGroups; ++i) {
-        const uint2 low{values[i].x, values[i].y};
-        const uint2 high{values[i].z, values[i].w};
-        const int group = offset + kTile.bytes(2 * (kFirst + i * kScaledTogether));
-        *ptx::shared_at<uint4>(group + first) = widened(swapped != 0 ? high : low, scales[i]);
-        *ptx::shared_at<uint4>(group + (first ^ 16)) = widened(swapped != 0 ? low : high, scales[i]);
-      }
-      if constexpr (kRotary && kRotaryDepth<T> > 0)
-        *ptx::shared_at<uint4>(offset + kTile.bytes(2 * T::kValueDepth) + kTile.offset(row, piece)) = widened(rotary);
-    }
-  };
+  /// Of a lane's 16 values in a row's first 128. The two halves of the eight lanes are a panel apart, so the
+  /// second takes its other chunk first, which is in other banks.
+  HF_INLINE static u32 landing(int row) { return kTile.offset(row, ptx::lane() % 8 * 2 + ptx::lane() % 8 / 4); }
 
   HF_INLINE static uint4 each(uint4 four, auto change) {
     return {change(four.x), change(four.y), change(four.z), change(four.w)};
@@ -156,11 +158,6 @@ class Loader {
       const u32 low = pack<BFloat16>(rest, rest);
       return each(exact, [&](u32 pair) { return ptx::fma_bf16(pair, high, ptx::fma_bf16(pair, low, 0x80008000)); });
     }
-  }
-
-  HF_INLINE static uint4 widened(uint2 e4m3) { return ptx::widen_eight<Element>(e4m3); }
-  HF_INLINE static uint4 widened(uint4 bf16) {
-    return kSame<Element, Half> ? each(bf16, [](u32 pair) { return rescaled<BFloat16>(pair, 1); }) : bf16;
   }
 
   template <class From>

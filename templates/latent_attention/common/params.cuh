@@ -9,6 +9,7 @@
 //   kBatchInvariant
 #pragma once
 
+#include "templates/common/divisor.cuh"
 #include "templates/common/numeric.cuh"
 #include "templates/common/strided.cuh"
 
@@ -52,6 +53,13 @@ struct alignas(16) Continuation {
   int parts;
 };
 
+struct Sharing {
+  Divisor team_size;
+  Divisor teams;
+  /// In key tiles.
+  Divisor least_share;
+};
+
 struct Params {
   SplitRows q;
   /// [page, key].
@@ -68,18 +76,16 @@ struct Params {
   /// With q_offsets, two more than the batch: the rows after and before it, which see no key.
   int sequences;
   /// The tokens along Q's row dimension.
-  int tokens;
+  Divisor tokens;
   int most_keys;
-  u32 page;
+  Divisor page;
   u32 pages;
   float scale;
   bool causal;
   bool sinks_are_fp32;
 
-  /// A team's blocks take neighbouring rows against the same keys, at the same time.
-  int team_size;
-  int teams;
-  int least_share;
+  /// A team's blocks take neighbouring rows against the same keys, at the same time. They are a row of the grid.
+  Sharing sharing;
   /// One for each block, and two slots for each block.
   Continuation* continuations;
   float* partials;
@@ -100,14 +106,15 @@ HF_INLINE Sequence sequence_of(const Params& p, int index) {
     return bounded(*reinterpret_cast<const u32*>(p.lengths.at(outer, token, 0)), p.most_keys);
   };
   if constexpr (kSparse) {
-    const auto outer = static_cast<int>(static_cast<u32>(index) / p.tokens);
-    const int token = index - outer * p.tokens;
+    const auto outer = static_cast<int>(p.tokens.quotient(index));
+    const auto token = static_cast<int>(p.tokens.remainder(index));
     return {outer, token, 1, keys(outer, token)};
   }
-  if (p.q_offsets == nullptr) return {index, 0, p.tokens, keys(index, 0)};
+  const auto tokens = static_cast<int>(p.tokens.value);
+  if (p.q_offsets == nullptr) return {index, 0, tokens, keys(index, 0)};
   const int batch = p.sequences - 2;
-  const int begin = index <= batch ? bounded(p.q_offsets[index], p.tokens) : 0;
-  const int end = index == batch ? p.tokens : bounded(p.q_offsets[index < batch ? index + 1 : 0], p.tokens);
+  const int begin = index <= batch ? bounded(p.q_offsets[index], tokens) : 0;
+  const int end = index == batch ? tokens : bounded(p.q_offsets[index < batch ? index + 1 : 0], tokens);
   // Ragged Q has no stride for `outer`.
   return {index, begin, most(end - begin, 0), index < batch ? keys(index, 0) : 0};
 }
@@ -128,12 +135,12 @@ struct Place {
 template <bool kSparse>
 HF_INLINE u32 entry_of(const Params& p, int outer, int token, u32 key) {
   if (!kSparse && p.table.data == nullptr) return outer;
-  return reinterpret_cast<const u32*>(p.table.at(outer, kSparse ? token : 0, 0))[kSparse ? key : key / p.page];
+  return reinterpret_cast<const u32*>(p.table.at(outer, kSparse ? token : 0, 0))[kSparse ? key : p.page.quotient(key)];
 }
 
 template <bool kSparse>
 HF_INLINE Place place_of(const Params& p, u32 entry, u32 key) {
-  return kSparse ? Place{entry / p.page, entry % p.page} : Place{entry, key % p.page};
+  return kSparse ? Place{p.page.quotient(entry), p.page.remainder(entry)} : Place{entry, p.page.remainder(key)};
 }
 
 HF_INLINE const char* row_at(const Strided& pool, Place place) {

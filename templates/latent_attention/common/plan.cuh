@@ -21,9 +21,9 @@ struct Demand {
   u32 tiles;
 };
 
-HF_INLINE Demand demand_of(const Sequence& s, int heads, int team_size, Tiling tiling) {
+HF_INLINE Demand demand_of(const Sequence& s, int heads, Divisor team_size, Tiling tiling) {
   const u32 blocks = ceil_div<u32>(s.queries * heads, tiling.rows);
-  return {ceil_div<u32>(blocks, team_size), most(ceil_div<u32>(s.keys, tiling.keys), 1U)};
+  return {team_size.ceiling(blocks), most(ceil_div<u32>(s.keys, tiling.keys), 1U)};
 }
 
 /// A team's part of an item. It is empty if first_tile is not below end_tile.
@@ -43,12 +43,12 @@ struct Plan {
   u32 charge;
 
   /// `tiles` is the sum over all items, and `longest` the most in one.
-  HF_INLINE static Plan of(u32 items, u32 tiles, u32 longest, u32 teams, u32 least_share) {
-    const Plan any{most(ceil_div(tiles + items * kCharge, teams), least_share), kCharge};
+  HF_INLINE static Plan of(u32 items, u32 tiles, u32 longest, const Sharing& s) {
+    const Plan any{most(s.teams.ceiling(tiles + items * kCharge), s.least_share.value), kCharge};
     if (items == 0 || tiles != u64{items} * longest) return any;
     // Items that are alike can be cut alike, or not at all, for the price of a few idle teams.
-    const u32 parts = clamped(teams / items, 1U, ceil_div(longest, least_share));
-    const u32 each = ceil_div(items, teams);
+    const u32 parts = clamped(s.teams.value / items, 1U, s.least_share.ceiling(longest));
+    const u32 each = s.teams.ceiling(items);
     const u32 part_tiles = ceil_div(longest, parts);
     const Plan even{each * part_tiles, parts * part_tiles - longest};
     return even.share + each * kCharge <= any.share + kCutCost ? even : any;
@@ -71,19 +71,5 @@ struct Plan {
 
 /// In a block of the combining kernel.
 constexpr int kCombiningWarps = 16;
-
-/// A slot holds a part's normalised output, as accumulators hold it, and then each row's LSE and top score.
-struct Slots {
-  int rows;
-  int value_depth;
-
-  HF_INLINE constexpr int floats() const { return rows * (value_depth + 2); }
-  HF_INLINE constexpr int start(int block, int part) const { return (2 * block + (part == 0 ? 1 : 0)) * floats(); }
-  /// Lane (g, t) has four floats: of row g in these 8, columns 2t, 2t + 1, 2t + 8 and 2t + 9 in these 16.
-  HF_INLINE constexpr int values(int eight_rows, int sixteen_columns) const {
-    return 8 * (eight_rows * value_depth + 16 * sixteen_columns);
-  }
-  HF_INLINE constexpr int statistics(int row) const { return rows * value_depth + 2 * row; }
-};
 
 }  // namespace hotforge::latent

@@ -2,17 +2,11 @@
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2 of the tile.
 #pragma once
 
+#include "templates/common/slots.cuh"
 #include "templates/latent_attention/common/walk.cuh"
 #include "templates/ptx/math.cuh"
 
 namespace hotforge::latent {
-
-/// What a row comes to: the factor of its sums, and its LSE and top score.
-struct RowEnd {
-  float factor;
-  float lse;
-  float top;
-};
 
 template <class T, int kKeys>
 class Softmax {
@@ -20,7 +14,7 @@ class Softmax {
   using Bits = Select<(kKeys > 32), u64, u32>;
 
   /// `row` is the first of the two, within the block. The second is 8 on.
-  HF_INLINE Softmax(const Params& p, const Segment& segment, int row) : descale_(kNarrow<T> ? descale_of(p) : 1.0F) {
+  HF_INLINE Softmax(const Params& p, const Segment& segment, int row) : scale_(p.scale * kLog2E * (kNarrow<T> ? descale_of(p) : 1.0F)) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int token = static_cast<int>(static_cast<u32>(segment.rows.first + row + 8 * r) / T::kHeads);
@@ -30,11 +24,10 @@ class Softmax {
 
   /// Turns a tile's scores into weights, as the A of the next product. `present` has a bit for each key that
   /// is not skipped. The sums so far must then be multiplied by `factors`, which are nearly always 1.
-  HF_INLINE void add(const Params& p, float (&s)[kKeys / 2], int tile, Bits present, u32 (&weights)[kKeys / 4],
+  HF_INLINE void add(float (&s)[kKeys / 2], int tile, Bits present, u32 (&weights)[kKeys / 4],
                      float (&factors)[2]) {
-    const float scale = p.scale * descale_ * kLog2E;
 #pragma unroll
-    for (float& score : s) score *= scale;
+    for (float& score : s) score *= scale_;
     if (ptx::any(~present != 0 || (!T::kSparse && ends_[0] < (tile + 1) * kKeys))) mask(s, tile, present);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -60,14 +53,12 @@ class Softmax {
     }
   }
 
-  /// A sink counts in the first part alone.
-  HF_INLINE RowEnd end(const Params& p, const Segment& segment, int row, int r) const {
-    const auto head = static_cast<int>(static_cast<u32>(segment.rows.first + row + 8 * r) % T::kHeads);
-    const float sink = segment.part.index == 0 ? sink_of<T>(p, head) * kLog2E : -kInfinity;
-    const float base = fmaxf(base_[r], sink);
-    const float kept = ptx::exp2(base_[r] - base);
-    const float sum = ptx::quad_sum(sum_[r]) * kept + ptx::exp2(sink - base);
-    return {sum == 0 ? 0.0F : kept * descale_ * ptx::reciprocal(sum), base + ptx::log2(sum), top_[r]};
+  HF_INLINE RowTotal total(int r) const { return {base_[r], ptx::quad_sum(sum_[r]), top_[r]}; }
+
+  HF_INLINE void adopt(int r, RowTotal total) {
+    base_[r] = total.reference;
+    sum_[r] = ptx::lane() % 4 == 0 ? total.sum : 0.0F;
+    top_[r] = total.top;
   }
 
  private:
@@ -84,7 +75,7 @@ class Softmax {
     }
   }
 
-  float descale_;
+  float scale_;
   /// The keys that each row sees.
   int ends_[2];
   float top_[2]{-kInfinity, -kInfinity};

@@ -1,35 +1,43 @@
 // How a segment's results leave: to the output if its item is whole, and otherwise to a slot.
 #pragma once
 
+#include "templates/common/merge_parts.cuh"
 #include "templates/latent_attention/common/softmax.cuh"
-#include "templates/ptx/global.cuh"
 
 namespace hotforge::latent {
+
+HF_INLINE int own_block() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
+
+/// A block has a slot for the part that it continues, and one for that which it begins.
+template <Slots kSlots>
+HF_INLINE float* slot_of(const Params& p, int block, int part) {
+  return p.partials + (2 * block + (part == 0 ? 1 : 0)) * kSlots.floats();
+}
 
 /// One thread of the block calls this before it stores anything.
 template <class T>
 HF_INLINE void clear_continuation(const Params& p) {
-  if constexpr (!T::kBatchInvariant) p.continuations[blockIdx.x].parts = 0;
+  if constexpr (!T::kBatchInvariant) p.continuations[own_block()].parts = 0;
 }
 
 /// The same thread calls this for each segment.
 HF_INLINE void note_continuation(const Params& p, const Segment& segment) {
-  if (segment.part.index > 0) p.continuations[blockIdx.x] = {segment.rows, segment.part.index, segment.part.count};
+  if (segment.part.index > 0) p.continuations[own_block()] = {segment.rows, segment.part.index, segment.part.count};
 }
 
-/// `lse` and `top` are in units of log2.
+/// Adds the sink, writes the row's LSE and top score if `once`, and gives the factor of its values.
 template <class T>
-HF_INLINE void store_statistics(const Params& p, const QueryRows& rows, int row, float lse, float top) {
-  if (p.lse.data != nullptr) *reinterpret_cast<float*>(rows.in<T::kHeads>(p.lse, row)) = lse * kLn2;
-  if (p.max_scores.data != nullptr) *reinterpret_cast<float*>(rows.in<T::kHeads>(p.max_scores, row)) = top * kLn2;
-}
-
-template <class T, Slots kSlots>
-HF_INLINE void store_row_end(const Params& p, const Segment& segment, int row, RowEnd end) {
-  if (ptx::lane() % 4 != 0 || row >= segment.rows.count) return;
-  if (segment.part.count == 1) return store_statistics<T>(p, segment.rows, row, end.lse, end.top);
-  float* const slot = p.partials + kSlots.start(static_cast<int>(blockIdx.x), segment.part.index);
-  *reinterpret_cast<float2*>(slot + kSlots.statistics(row)) = {end.lse, end.top};
+HF_INLINE float finish_row(const Params& p, const QueryRows& rows, int row, RowTotal total, bool once) {
+  const float sink = sink_of<T>(p, static_cast<int>(static_cast<u32>(rows.first + row) % T::kHeads)) * kLog2E;
+  const float base = fmaxf(total.reference, sink);
+  const float kept = ptx::exp2(total.reference - base);
+  const float sum = total.sum * kept + ptx::exp2(sink - base);
+  const auto write = [&](const Strided& to, float value) {
+    if (once && to.data != nullptr) *reinterpret_cast<float*>(rows.in<T::kHeads>(to, row)) = value * kLn2;
+  };
+  write(p.lse, base + ptx::log2(sum));
+  write(p.max_scores, total.top);
+  return sum == 0 ? 0.0F : kept * ptx::reciprocal(sum) * (kNarrow<T> ? descale_of(p) : 1.0F);
 }
 
 /// Lane t of a quad gets each lane's word t.
@@ -49,26 +57,30 @@ HF_INLINE uint4 transposed_in_quad(u32 (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-/// A warp's accumulators, from `column` on. `row` is the first of the thread's two.
+template <int kCount>
+HF_INLINE void shift_rows(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i] = sums[i | 2];
+}
+
+/// A warp's accumulators, from `column` on, and its rows' totals. `row` is the first of the thread's two.
 template <class T, Slots kSlots, int kCount>
-HF_INLINE void store_values(const Params& p, const Segment& segment, int row, int column,
-                            const float (&sums)[kCount], const float (&factors)[2]) {
+HF_INLINE void store_rows(const Params& p, const Segment& segment, int row, int column, float (&sums)[kCount],
+                          RowTotal total, RowTotal second) {
   using Output = typename T::Output;
-#pragma unroll
-  for (int r = 0; r < 2; ++r, row += 8) {
-    const bool wanted = row < segment.rows.count;
-    if (!ptx::any(wanted)) break;
-    // Of these eight columns, the thread's two.
-    const auto pair = [&](int eight) {
-      return float2{sums[4 * eight + 2 * r] * factors[r], sums[4 * eight + 2 * r + 1] * factors[r]};
-    };
+  // The second row takes the first one's registers. Unrolling would add a fifth to the compile time.
+#pragma unroll 1
+  for (const int end = row + 16; ptx::any(row < least(end, segment.rows.count)); row += 8, total = second, shift_rows(sums)) {
     if (!T::kBatchInvariant && ptx::any(segment.part.count > 1)) {
-      float* const slot = p.partials + kSlots.start(static_cast<int>(blockIdx.x), segment.part.index);
-      float4* const to = reinterpret_cast<float4*>(slot + kSlots.values(row / 8, column / 16)) + ptx::lane();
-#pragma unroll
-      for (int i = 0; i < kCount / 8; ++i) to[32 * i] = {pair(2 * i).x, pair(2 * i).y, pair(2 * i + 1).x, pair(2 * i + 1).y};
+      float* const slot = slot_of<kSlots>(p, own_block(), segment.part.index);
+      store_part<kSlots>(slot, row, column, sums, 0);
+      if (column == 0) store_total<kSlots>(slot, row, total);
       continue;
     }
+    const bool wanted = row < segment.rows.count;
+    const float factor = finish_row<T>(p, segment.rows, row, total, wanted && column == 0 && ptx::lane() % 4 == 0);
+    // Of these eight columns, the thread's two.
+    const auto pair = [&](int eight) { return float2{sums[4 * eight] * factor, sums[4 * eight + 1] * factor}; };
     Output* const to = reinterpret_cast<Output*>(segment.rows.in<T::kHeads>(p.out, row)) + column;
     if constexpr (kSame<Output, float>) {
 #pragma unroll

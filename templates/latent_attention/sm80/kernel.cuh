@@ -42,6 +42,7 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
   HF_INLINE static int step_of(int i) { return 4 * i + warp() % 4; }
   HF_INLINE static bool has_step(int i) { return 64 * (i + 1) <= T::kDepth || 16 * step_of(i) < T::kDepth; }
   HF_INLINE static int stage_at(int tile) { return kSettings.stage_at(T::kDepth, tile % kSettings.stages); }
+  HF_INLINE static int scales_at(int tile) { return kSettings.scales_at(T::kDepth, tile % kSettings.stages); }
   HF_INLINE static u8* present_bits(int tile) {
     return ptx::shared_at<u8>(kSettings.present_at(T::kDepth) + 8 * (tile % kSettings.stages));
   }
@@ -57,14 +58,14 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
 #pragma unroll 1
     for (int tile = part.first_tile - kAhead; tile < part.end_tile; ++tile) {
       ptx::wait_copies<kAhead - 1>();
+      if (kNarrow<T> && tile >= part.first_tile) loader.template widen<0, T::kValueDepth>(stage_at(tile), scales_at(tile));
       __syncthreads();
       if (const int later = tile + kAhead; later < part.end_tile) {
         const Place place = Load::place(p, found);
         found = loader.look_up(p, segment, later + 1);
-        loader.template copy<0, T::kValueDepth, true>(p, place, stage_at(later), [] {});
+        loader.template copy<0, T::kValueDepth>(p, place, stage_at(later), scales_at(later));
         const u32 present = Load::present(p, place);
         if (ptx::lane() == 0) present_bits(later)[warp()] = present;
-        if (kNarrow<T> && later + 1 < part.end_tile) Load::prefetch(p, Load::place(p, found));
       }
       ptx::commit_copies();
       if (tile < part.first_tile) continue;
@@ -76,19 +77,12 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
       for (int i = 0; i < kSettings.warps(); ++i) present |= u32{present_bits(tile)[i]} << i * Load::kOwnKeys;
       u32 weights[kKeys / 4];
       float factors[2];
-      softmax.add(p, scores, tile, present, weights, factors);
+      softmax.add(scores, tile, present, weights, factors);
       rescale(output, factors);
       add_values(weights, ptx::address_at(stage_at(tile)), output);
     }
 
-    float factors[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const RowEnd end = softmax.end(p, segment, own_row(), r);
-      if (warp() % 4 == 0) store_row_end<T, kSlots<T>>(p, segment, own_row() + 8 * r, end);
-      factors[r] = end.factor;
-    }
-    store_values<T, kSlots<T>>(p, segment, own_row(), warp() % 4 * kColumns, output, factors);
+    store_rows<T, kSlots<T>>(p, segment, own_row(), warp() % 4 * kColumns, output, softmax.total(0), softmax.total(1));
   }
 
   HF_INLINE static void load_q(const Params& p, const QueryRows& rows, u32 (&q)[kSteps][4]) {

@@ -26,8 +26,13 @@ struct Control {
   Channel right[kMaxStages];
   /// A bit for each key of a stage that is not skipped.
   u64 present[kMaxStages];
+  /// They go with Q, by turns. One with no rows ends the work.
+  Segment segments[2];
+  /// These go with the weights, for each quad's two rows; the totals only with a segment's last.
+  float2 factors[32];
+  RowTotal totals[32][2];
 };
-static_assert(sizeof(Control) <= 256);
+static_assert(sizeof(Control) <= kControlBytes);
 
 template <class T>
 constexpr Slots kSlots{kTiling.rows, T::kValueDepth};
@@ -42,22 +47,18 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
     const int warp = ptx::uniform(static_cast<int>(threadIdx.x / 32));
     if (warp == 0) start_block();
     __syncthreads();
-    ptx::wait_for_previous_kernel();
-    const Way way(p);
     if (warp < 4) {
-      ptx::shrink_registers<kNarrow<T> ? 112 : 80>();
-      produce(p, way, warp);
-    } else if (warp < 8) {
-      ptx::grow_registers<kNarrow<T> ? 216 : 232>();
-      score(p, way);
+      ptx::shrink_registers<72>();
+      ptx::wait_for_previous_kernel();
+      produce(p, warp);
     } else {
-      ptx::grow_registers<kNarrow<T> ? 176 : 192>();
-      follow(p, way);
+      ptx::grow_registers<216>();
+      ptx::wait_for_previous_kernel();
+      consume(p, warp < 8);
     }
   }
 
  private:
-  using Way = Walk<T, kTiling>;
   using Ring = ptx::Ring<kSettings.stages>;
   using Load = Loader<T, kTiling.keys, 4>;
   using Weights = u32[kTiling.keys / 4];
@@ -67,74 +68,106 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
   HF_INLINE static Control& control() { return *ptx::shared_at<Control>(kLayout.control()); }
   HF_INLINE static int stage_at(Ring ring) { return kLayout.stage(static_cast<int>(ring.stage())); }
   HF_INLINE static int own_row() { return static_cast<int>(threadIdx.x / 32 % 4 * 16) + ptx::lane() / 4; }
-  /// Threads hand over their registers as they are: four of these hold weights, and the fifth factors.
+  HF_INLINE static int own_quad() { return static_cast<int>(threadIdx.x % 128 / 4); }
+  /// Threads hand over their registers of weights as they are.
   HF_INLINE static uint4& handed(int i) { return ptx::shared_at<uint4>(kLayout.weights())[128 * i + threadIdx.x % 128]; }
 
   HF_INLINE static void start_block() {
-    const auto init = [](Channel& channel, int arrivals) {
-      channel.full.init(arrivals);
-      channel.empty.init(4);
+    const auto init = [](Channel& channel, int writers, int readers) {
+      channel.full.init(writers);
+      channel.empty.init(readers);
     };
     if (ptx::lane() == 0) {
-      init(control().q, 128);
-      init(control().weights, 4);
+      init(control().q, 132, 8);
+      init(control().weights, 4, 4);
     }
     if (ptx::lane() < kSettings.stages) {
-      init(control().left[ptx::lane()], kNarrow<T> ? 4 : 132);
-      init(control().right[ptx::lane()], kNarrow<T> ? 4 : 132);
+      init(control().left[ptx::lane()], kNarrow<T> ? 4 : 132, 4);
+      init(control().right[ptx::lane()], kNarrow<T> ? 4 : 132, 4);
     }
   }
 
-  HF_INLINE static void produce(const Params& p, Way way, int warp) {
+  HF_INLINE static void produce(const Params& p, int warp) {
+    if (threadIdx.x == 0) clear_continuation<T>(p);
+    Walk<T, kTiling> walk(p);
     const Load loader(warp);
-    Segment segment;
-    if (!way.next(p, segment)) return;
-    int tile = segment.part.first_tile;
-    typename Load::Found found = loader.look_up(p, segment, tile);
+    Segment segment{};
+    typename Load::Found found{};
     Ring ring;
     u32 begun = 0;
+    // Each turn looks up one tile's keys, and copies the tile before it.
 #pragma unroll 1
-    for (bool more = true; more; ring.advance()) {
-      if (tile == segment.part.first_tile) load_q(p, segment.rows, warp, begun++);
+    for (int tile = -1; tile < 0 || segment.rows.count != 0;) {
       const Place place = Load::place(p, found);
-      if (++tile == segment.part.end_tile) {
-        more = way.next(p, segment);
+      const bool copies = tile >= 0;
+      const bool ends = ++tile == segment.part.end_tile;
+      if (ends) {
+        if (!walk.next(p, segment)) segment = {};
         tile = segment.part.first_tile;
       }
-      if (more) found = loader.look_up(p, segment, tile);
-
-      Channel& left = control().left[ring.stage()];
-      loader.template copy<0, kHalf, true>(p, place, stage_at(ring), [&] { left.empty.wait(ring.phase() ^ 1); });
-      const u32 present = Load::present(p, place);
-      if (ptx::lane() == 0) reinterpret_cast<u16*>(&control().present[ring.stage()])[warp] = present;
-      publish(left);
-      if (kSettings.prefetch && more) Load::prefetch(p, Load::place(p, found));
-      Channel& right = control().right[ring.stage()];
-      loader.template copy<kHalf, 2 * kHalf, false>(p, place, stage_at(ring), [&] { right.empty.wait(ring.phase() ^ 1); });
-      publish(right);
+      found = loader.look_up(p, segment, tile);
+      if (copies) {
+        load_tile(p, loader, warp, place, ring, [&] {
+          if constexpr (kSettings.prefetch) Load::prefetch(p, Load::place(p, found));
+        });
+        ring.advance();
+      }
+      if (ends) begin_segment(p, segment, warp, begun++);
     }
     ptx::finish_copies();
   }
 
-  HF_INLINE static void load_q(const Params& p, const QueryRows& rows, int warp, u32 begun) {
+  HF_INLINE static void begin_segment(const Params& p, const Segment& segment, int warp, u32 begun) {
     control().q.empty.wait(begun % 2 ^ 1);
+    const QueryRows& rows = segment.rows;
+    if (threadIdx.x == 0) {
+      control().segments[begun % 2] = segment;
+      note_continuation(p, segment);
+    }
+    // Rows that no segment has had are zeroed, so that they cost the least power.
+    const int end = begun == 0 && rows.count != 0 ? kTiling.rows : rows.count;
 #pragma unroll 1
-    for (int row = 4 * warp + ptx::lane() / 8; row < kTiling.rows; row += 16) {
+    for (int four = 4 * warp; four < end; four += 16) {
+      const int row = four + ptx::lane() / 8;
       copy_row<T, kTile, 0, T::kValueDepth, true>(ptx::address_at(kTile.offset(row, ptx::lane() % 8)),
                                                   rows.in<T::kHeads>(p.q.latent, row),
                                                   rows.in<T::kHeads>(p.q.rotary, row), row < rows.count);
     }
-    control().q.full.arrive_after_copies();
+    publish_copies(control().q);
   }
 
-  HF_INLINE static void publish(Channel& half) {
+  HF_INLINE static void load_tile(const Params& p, const Load& loader, int warp, Place place, Ring ring, auto meanwhile) {
+    Channel& left = control().left[ring.stage()];
+    Channel& right = control().right[ring.stage()];
+    const u32 present = Load::present(p, place);
+    left.empty.wait(ring.phase() ^ 1);
+    loader.template copy<0, kHalf>(p, place, stage_at(ring), kLayout.scales());
+    if (ptx::lane() == 0) reinterpret_cast<u16*>(&control().present[ring.stage()])[warp] = present;
+    kNarrow<T> ? ptx::commit_copies() : publish_copies(left);
+    right.empty.wait(ring.phase() ^ 1);
+    loader.template copy<kHalf, 2 * kHalf>(p, place, stage_at(ring), kLayout.scales());
+    kNarrow<T> ? ptx::commit_copies() : publish_copies(right);
+    meanwhile();
     if constexpr (kNarrow<T>) {
-      ptx::fence_async_proxy();
-    } else {
-      half.full.arrive_after_copies();
+      ptx::wait_copies<1>();
+      loader.template widen<0, kHalf>(stage_at(ring), kLayout.scales());
+      publish_stores(left);
+      ptx::wait_copies<0>();
+      loader.template widen<kHalf, 2 * kHalf>(stage_at(ring), kLayout.scales());
+      publish_stores(right);
     }
+  }
+
+  HF_INLINE static void publish_copies(Channel& channel) {
     __syncwarp();
-    half.full.arrive_as_warp();
+    channel.full.arrive_after_copies();
+    channel.full.arrive_as_warp();
+  }
+
+  HF_INLINE static void publish_stores(Channel& channel) {
+    ptx::fence_async_proxy();
+    __syncwarp();
+    channel.full.arrive_as_warp();
   }
 
   HF_INLINE static void await(Channel& half, Ring ring) {
@@ -142,87 +175,82 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
     if constexpr (!kNarrow<T>) ptx::fence_async_proxy();
   }
 
-  /// The first consumer.
-  HF_INLINE static void score(const Params& p, Way way) {
+  /// `scoring` is true in the first consumer.
+  HF_INLINE static void consume(const Params& p, bool scoring) {
     // Left uninitialised, accumulators make NVRTC 12.8 and older serialise wgmma.
     float scores[kTiling.keys / 2]{};
     float output[kHalf / 2]{};
     Ring ring;
-    u32 begun = 0;
-    u32 handovers = 0;
+    u32 turn = 0;
 #pragma unroll 1
-    for (Segment segment; way.next(p, segment);) {
-      Softmax<T, kTiling.keys> softmax(p, segment, own_row());
-      float ends[2]{};
-      control().q.full.wait(begun++ % 2);
+    for (u32 begun = 0;; ++begun) {
+      control().q.full.wait(begun % 2);
       ptx::fence_async_proxy();
+      const Segment& segment = control().segments[begun % 2];
+      if (ptx::uniform(segment.rows.count) == 0) return;
+      const int first_tile = ptx::uniform(segment.part.first_tile);
+      const int end_tile = ptx::uniform(segment.part.end_tile);
+      control().q.empty.arrive_as_warp(!scoring);
+      Softmax<T, kTiling.keys> softmax(p, segment, own_row());
 #pragma unroll 1
-      for (int tile = segment.part.first_tile; tile < segment.part.end_tile; ++tile, ring.advance()) {
-        const bool first = tile == segment.part.first_tile;
-        const bool last = tile + 1 == segment.part.end_tile;
-        await(control().left[ring.stage()], ring);
-        issue_scores<true>(scores, ring);
-        await(control().right[ring.stage()], ring);
-        issue_scores<false>(scores, ring);
-        ptx::wgmma_commit();
-        if constexpr (kSettings.lag) control().weights.full.arrive_as_warp(!first);
-        const u64 present = control().present[ring.stage()];
-        ptx::wgmma_wait<0>();
-        ptx::pin(scores);
-        control().q.empty.arrive_as_warp(last);
-
+      for (int tile = first_tile; tile < end_tile; ++tile, ++turn, ring.advance()) {
+        const bool first = tile == first_tile;
+        const bool last = tile + 1 == end_tile;
         Weights weights;
         float factors[2];
-        softmax.add(p, scores, tile, present, weights, factors);
-        if (!first) rescale(output, factors);
-        issue_values(output, weights, ring, 0, first);
-        if (last) {
-#pragma unroll
-          for (int r = 0; r < 2; ++r) {
-            const RowEnd end = softmax.end(p, segment, own_row(), r);
-            store_row_end<T, kSlots<T>>(p, segment, own_row() + 8 * r, end);
-            ends[r] = end.factor;
-          }
+        if (scoring) {
+          const u64 present = find_scores(scores, ring, first);
+          control().q.empty.arrive_as_warp(last);
+          softmax.add(scores, tile, present, weights, factors);
+          give(weights, factors, softmax, turn, last);
+        } else {
+          take(weights, factors, softmax, turn, last);
         }
-        control().weights.empty.wait(handovers++ % 2 ^ 1);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) handed(i) = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2], weights[4 * i + 3]};
-        handed(4) = bit_cast<uint4>(float4{factors[0], factors[1], ends[0], ends[1]});
-        __syncwarp();
-        control().weights.full.arrive_as_warp(last || !kSettings.lag);
-        await_values(output, control().left[ring.stage()]);
+        if (!first) rescale(output, factors);
+        add_values(output, weights, ring, scoring ? 0 : kHalf, first);
+        (scoring ? control().left : control().right)[ring.stage()].empty.arrive_as_warp();
       }
-      store_values<T, kSlots<T>>(p, segment, own_row(), 0, output, ends);
+      store_rows<T, kSlots<T>>(p, segment, own_row(), scoring ? 0 : kHalf, output, softmax.total(0), softmax.total(1));
     }
   }
 
-  /// The second consumer.
-  HF_INLINE static void follow(const Params& p, Way way) {
-    float output[kHalf / 2]{};
-    Ring ring;
-    u32 handovers = 0;
-    if (threadIdx.x % 128 == 0) clear_continuation<T>(p);
-#pragma unroll 1
-    for (Segment segment; way.next(p, segment);) {
-      if (threadIdx.x % 128 == 0) note_continuation(p, segment);
-      float4 factors{};
-#pragma unroll 1
-      for (int tile = segment.part.first_tile; tile < segment.part.end_tile; ++tile, ring.advance()) {
-        const bool first = tile == segment.part.first_tile;
-        control().weights.full.wait(handovers++ % 2);
-        if constexpr (!kNarrow<T>) ptx::fence_async_proxy();
-        Weights weights;
+  /// Returns the tile's bits of keys that are not skipped.
+  HF_INLINE static u64 find_scores(float (&scores)[kTiling.keys / 2], Ring ring, bool first) {
+    await(control().left[ring.stage()], ring);
+    issue_scores<true>(scores, ring);
+    await(control().right[ring.stage()], ring);
+    issue_scores<false>(scores, ring);
+    ptx::wgmma_commit();
+    if constexpr (kSettings.lag) control().weights.full.arrive_as_warp(!first);
+    const u64 present = control().present[ring.stage()];
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+    return present;
+  }
+
+  HF_INLINE static void give(const Weights& weights, const float (&factors)[2], const auto& softmax, u32 turn, bool last) {
+    control().weights.empty.wait(turn % 2 ^ 1);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) reinterpret_cast<uint4*>(weights)[i] = handed(i);
-        factors = bit_cast<float4>(handed(4));
-        __syncwarp();
-        control().weights.empty.arrive_as_warp();
-        if (!first) rescale(output, {factors.x, factors.y});
-        issue_values(output, weights, ring, kHalf, first);
-        await_values(output, control().right[ring.stage()]);
-      }
-      store_values<T, kSlots<T>>(p, segment, own_row(), kHalf, output, {factors.z, factors.w});
+    for (int i = 0; i < 4; ++i) handed(i) = reinterpret_cast<const uint4*>(weights)[i];
+    control().factors[own_quad()] = {factors[0], factors[1]};
+    if (last) {
+      for (int r = 0; r < 2; ++r) control().totals[own_quad()][r] = softmax.total(r);
     }
+    __syncwarp();
+    control().weights.full.arrive_as_warp(last || !kSettings.lag);
+  }
+
+  HF_INLINE static void take(Weights& weights, float (&factors)[2], auto& softmax, u32 turn, bool last) {
+    control().weights.full.wait(turn % 2);
+    if constexpr (!kNarrow<T>) ptx::fence_async_proxy();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) reinterpret_cast<uint4*>(weights)[i] = handed(i);
+    reinterpret_cast<float2&>(factors) = control().factors[own_quad()];
+    if (last) {
+      for (int r = 0; r < 2; ++r) softmax.adopt(r, control().totals[own_quad()][r]);
+    }
+    __syncwarp();
+    control().weights.empty.arrive_as_warp();
   }
 
   template <bool kLeft>
@@ -239,7 +267,7 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
         scores, operand(q_start[0]), operand(ptx::address_at(stage_at(ring))), !kLeft);
   }
 
-  HF_INLINE static void issue_values(float (&output)[kHalf / 2], Weights& weights, Ring ring, int column, bool first) {
+  HF_INLINE static void add_values(float (&output)[kHalf / 2], Weights& weights, Ring ring, int column, bool first) {
     ptx::pin(output);
     ptx::pin(weights);
     ptx::wgmma_fence();
@@ -247,12 +275,8 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
     ptx::WgmmaRun<typename T::Element, kHalf, kTiling.keys / 16>::template from_registers<true>(
         output, weights, [=](int step) { return kTile.mn_major(start, step); }, !first);
     ptx::wgmma_commit();
-  }
-
-  HF_INLINE static void await_values(float (&output)[kHalf / 2], Channel& half) {
     ptx::wgmma_wait<0>();
     ptx::pin(output);
-    half.empty.arrive_as_warp();
   }
 };
 

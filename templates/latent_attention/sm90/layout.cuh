@@ -1,4 +1,4 @@
-// The wgmma family's settings and shared memory: Q, a ring of key tiles, a tile's weights, and the barriers.
+// The wgmma family's settings and shared memory: Q, a ring of key tiles, a tile's weights and scales, and the barriers.
 #pragma once
 
 #include "templates/common/swizzle.cuh"
@@ -10,6 +10,7 @@ constexpr Tiling kTiling{64, 64};
 constexpr SwizzledTile kTile{64, 128};
 constexpr int kMaxStages = 4;
 constexpr int kBlockThreads = 384;
+constexpr int kControlBytes = 2048;
 
 struct Settings {
   int stages;
@@ -26,8 +27,9 @@ struct Layout {
 
   HF_INLINE constexpr int stage(int index) const { return (1 + index) * kTile.bytes(2 * depth); }
   HF_INLINE constexpr int weights() const { return stage(stages); }
-  HF_INLINE constexpr int control() const { return weights() + 5 * 128 * 16; }
-  HF_INLINE constexpr int total() const { return control() + 256; }
+  HF_INLINE constexpr int scales() const { return weights() + 2 * kTiling.rows * kTiling.keys; }
+  HF_INLINE constexpr int control() const { return scales() + 16 * kTiling.keys; }
+  HF_INLINE constexpr int total() const { return control() + kControlBytes; }
 };
 
 }  // namespace hotforge::latent::wgmma
