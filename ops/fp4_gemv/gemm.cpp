@@ -6,21 +6,17 @@
 namespace hotforge::gemv::gemm {
 namespace {
 
-// An SM's rates in bytes a clock: of loads that hit L2, and of sums on their way to L2 or back.
-constexpr double kLoadRate = 40;
-constexpr double kSumRate = 32;
+// These are fitted to an H100's times. In bytes a clock: an SM's sums on their way to L2 or back.
+constexpr double kSumRate = 45;
 // In clocks: a tile's start and end, and the three trips to L2 by which parts meet.
-constexpr double kTileLatency = 600;
-constexpr double kMeeting = 2500;
+constexpr double kTileLatency = 1900;
+constexpr double kMeeting = 4500;
+// Workers that are at different places along K share no more activations than this in L2.
+constexpr double kSharedBytes = 16e6;
 
+// Decoding hides hardly at all under the products.
 double step_clocks(const Tiling& t, int width) {
-  const double rows = t.stage.rows;
-  const double multiplying = rows * width / t.products;
-  const double decoding = rows / t.weights;
-  const double loading = (2.0 * width / t.cluster + rows * (0.5 + 1.0 / kBlock)) / kLoadRate;
-  // They overlap, but not perfectly.
-  const double longest = std::max({multiplying, decoding, loading});
-  return t.blocks_per_sm * t.stage.depth * (longest + 0.1 * (multiplying + decoding + loading - longest));
+  return t.blocks_per_sm * t.stage.depth * t.stage.rows * (width / t.products + 1 / t.weights);
 }
 
 Scheduled with_width(const Tiling& t, int m, int n, int k, int width) {
@@ -46,7 +42,8 @@ Scheduled with_width(const Tiling& t, int m, int n, int k, int width) {
     s.sharers = std::min(parts * left, most);
     // Where cuts do not fall on the tiles' edges, most workers have parts of two tiles.
     const int uneven = s.sharers % left != 0 ? 1 : 0;
-    const double own = ceil_div(left * s.steps, s.sharers) * step + (1 + uneven) * kTileLatency;
+    const double misses = uneven != 0 && 2.0 * s.band * width * k > kSharedBytes ? 1.5 : 1.0;
+    const double own = ceil_div(left * s.steps, s.sharers) * step * misses + (1 + uneven) * kTileLatency;
     const double clocks = waves * tile + own + kMeeting + (parts + 0.5) * sums;
     if (clocks < best.clocks || t.splits != 0) best = {s, clocks};
   }

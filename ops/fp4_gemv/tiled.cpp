@@ -30,8 +30,8 @@ gemm::Tiling tiling_of(const Gpu& gpu, const Settings& s) {
           .blocks_per_sm = s.blocks,
           .band = s.band,
           .splits = s.splits,
-          .products = s.warp_rows == 32 ? 1000.0 : 800.0,
-          .weights = 16};
+          .products = s.warp_rows == 32 ? 870.0 : 750.0,
+          .weights = 21};
 }
 
 std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& config) {

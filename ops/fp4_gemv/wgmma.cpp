@@ -28,7 +28,7 @@ Settings settings_of(const Config& config) { return read_settings<Settings>(kSet
 
 gemm::Tiling tiling_of(const Gpu& gpu, const Settings& s) {
   // A consumer decodes only while its own products are not running, so more of them decode more.
-  constexpr std::array kWeights{10.0, 17.0, 20.0, 21.0};
+  constexpr std::array kWeights{22.0, 24.5, 27.5, 26.5};
   return {.stage = s.stage(),
           .cluster = s.cluster,
           .workers = std::clamp(gpu.sms / s.cluster, 1, gemm::kMaxWorkers),
@@ -36,12 +36,12 @@ gemm::Tiling tiling_of(const Gpu& gpu, const Settings& s) {
           .width_step = s.width_step(),
           .band = s.band,
           .splits = s.splits,
-          .products = s.consumers() == 1 ? 1300.0 : 2048.0,
+          .products = (s.consumers() == 1 ? 1670.0 : 2740.0) * (s.cluster == 2 ? 1.04 : 1.0),
           .weights = kWeights.at(s.consumers() - 1)};
 }
 
 std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& config) {
-  constexpr int kBookkeeping = 32;
+  constexpr int kBookkeeping = 36;
   const Settings s = settings_of(config);
   if (s.cluster > gpu.cluster_blocks)
     return fmt::format("cluster is {}, and this context's SMs allow {}", s.cluster, gpu.cluster_blocks);
@@ -60,7 +60,9 @@ Config completed(Config config, const GemvProblem& problem, const Gpu& gpu, cons
   config = overlaid(config.set("bk", config.number("bm") <= 64 ? 256 : 128), pins);
   if (!check_values(kSettings, config).empty()) return config;
   config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2, 8));
-  if (!kWgmma.fits(problem, gpu, overlaid(config, pins))) config.set("panels", 1);
+  for (const int panels : {4, 2, 1}) {
+    if (kWgmma.fits(problem, gpu, overlaid(config.set("panels", panels), pins))) break;
+  }
   return config;
 }
 
@@ -73,11 +75,12 @@ std::vector<Config> candidates(const GemvProblem& problem, const Gpu& gpu, const
     for (const int bn : {128, 256, 192, 64})
       tiles.push_back(completed(defaults_of(kSettings).set("bm", bm).set("bn", bn), problem, gpu, pins));
   }
+  // Sharing activations saves power, which only the widest tiles are short of.
+  if (most == 256) tiles.push_back(completed(defaults_of(kSettings).set("cluster", 2), problem, gpu, pins));
   std::vector<Config> configs = gemm::quickest(kWgmma, problem, gpu, pins, tiles, [&](const Config& config) {
     return tiling_of(gpu, settings_of(config));
   });
   const Config best = configs.front();
-  if (problem.sizes.rows >= 128) configs.push_back(Config(best).set("cluster", 2));
   if (problem.sizes.rows >= 128) configs.push_back(Config(best).set("splits", 1));
   return configs;
 }
