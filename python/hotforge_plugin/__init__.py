@@ -21,3 +21,10 @@ def vllm() -> None:
         from hotforge.engines.vllm import install
 
         install(parts)
+
+
+def sglang() -> None:
+    if parts := enabled_parts():
+        from hotforge.engines.sglang import install
+
+        install(parts)
