@@ -19,6 +19,12 @@ print(hotforge.system_info().nvrtc_path)
 print(hotforge.inspect("workload.json", "ptx", target="h100")[0].text)
 print(hotforge.counters())
 """
+FROM_VLLM = """
+from importlib.metadata import entry_points
+(entry,) = entry_points(group="vllm.general_plugins")
+entry.load()()
+print(entry.name, entry.value)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +68,7 @@ def check_installed_package():
     assert Path(nvrtc).is_relative_to(Path("env").resolve())
     assert any("wgmma.mma_async" in line for line in ptx)
     assert "compiles=0" in counters
+    assert run("env/bin/python", "-c", FROM_VLLM) == "hotforge hotforge_plugin:vllm\n"
 
     for cuda in ("12", "13"):
         driver = (f"LD_LIBRARY_PATH={os.environ['BUILD']}/fake_driver", f"FAKE_CUDA_VERSION={cuda}000")
@@ -81,9 +88,8 @@ def test_wheel():
     shutil.rmtree("source")
     (wheel,) = Path().glob("hotforge-*.whl")
     assert ("abi3" in wheel.name) == (sys.version_info >= (3, 12))
-    wanted = {
-        f"hotforge/{name}" for name in ("_native.pyi", "_operations.py", "py.typed", "compat/flash_attn.py")
-    }
+    names = ("_native.pyi", "_operations.py", "py.typed", "compat/flash_attn.py", "engines/vllm/worker.py")
+    wanted = {f"hotforge/{name}" for name in names}
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
     pip("install", wheel)
     check_installed_package()
