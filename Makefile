@@ -3,7 +3,7 @@ JOBS ?= $(shell nproc)
 # The interpreter that the bundle's Python package is built for.
 PYTHON ?= $(CURDIR)/.deps/bin/python
 
-.PHONY: all configure demo test lint bundle peers sanitize clean
+.PHONY: all configure demo test test-engines lint bundle peers sanitize clean
 .NOTPARALLEL:
 
 all: configure
@@ -19,6 +19,13 @@ test: configure
 	@scripts/pip.sh tests <tests/python/requirements.txt
 	cmake --build --preset default -j $(JOBS)
 	ctest --preset default -j $(JOBS)
+
+# The plugins, against the engines' own classes. It needs no GPU, and installs 1.5 GB more than `test`.
+test-engines: configure
+	@scripts/pip.sh tests <tests/python/requirements.txt
+	cmake --build --preset default -j $(JOBS) --target hotforge_package fake_driver
+	scripts/test_engine.sh vllm 0.26.0
+	scripts/test_engine.sh vllm 0.36.0
 
 lint: all
 	@scripts/apt.sh clang-format-14 clang-tidy-22
