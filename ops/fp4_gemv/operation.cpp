@@ -11,6 +11,8 @@ namespace {
 using Args = Fp4GemvArgs;
 using P = GemvProblem;
 
+constexpr int kMostLimit = 1 << 20;
+
 P problem_of(const Call& call) {
   return {.m = static_cast<int>(call.args.a.shape[0]),
           .constant_weights = call.args.constant_weights,
@@ -61,20 +63,20 @@ std::string warning(const P& problem, const Config& /*pins*/, const Selection& /
          "tensor and its rows on 16 bytes, or make it contiguous";
 }
 
-// Past kMaxTokens rows, widening the weights for a matrix product is quicker.
 void add_cases(ModelCases& cases) {
   for (const Model::Matrix& matrix : cases.model.matrices) {
+    const std::string name = cases.unique("gemv/" + matrix.name);
     std::vector<Json> list;
-    for (const int rows : {1, kMaxTokens, 4}) {
-      if (rows > cases.options.max_tokens) continue;
-      list.push_back({{"id", fmt::format("gemv/{}/m{}", matrix.name, rows)},
+    for (const int rows : {1, 2048, kMaxTokens, 64, 4, 256, 32, 128, 512, 8192, 1024}) {
+      if (rows > cases.model.max_tokens) continue;
+      list.push_back({{"id", fmt::format("{}/m{}", name, rows)},
                       {"op", "fp4_gemv"},
                       {"dtype", cases.model.dtype},
                       {"m", rows},
                       {"n", matrix.n},
                       {"k", matrix.k}});
     }
-    cases.add(std::move(list), {{"m", std::min(kMaxTokens, cases.options.max_tokens)}});
+    cases.add(std::move(list), {{"m", std::min(kMostLimit, cases.model.max_tokens)}});
   }
 }
 
@@ -117,7 +119,7 @@ const Declared<P>& kOperation = declare<P>({
         {kNoKey,      &Variant::tokens,    {},               1,             always(" m={}"),     "kTokens",    Serves::any}},
     .scenario = {{"m", &P::m, {0, kMaxM}, 1}, {"constant_weights", &P::constant_weights}},
     .axes = {{"constant_weights", &Sizes::constant_weights}, {"rows", &Sizes::rows, kOmitZero}},
-    .limits = limit_on("m", 1 << 20),
+    .limits = limit_on("m", kMostLimit),
     .families = {&kMma, &kWarp, &kWgmma, &kTiled},
     .check = check,
     .problem = problem_of,

@@ -88,7 +88,7 @@ nb::object report(const PreloadReport& r) {
   return make("PreloadReport", r.kernels, r.compiled, r.workspace_bytes);
 }
 
-nb::object report(const Coverage& c) { return make("Coverage", c.buckets, c.kernels, c.misses); }
+nb::object report(const Coverage& c) { return make("Coverage", c.buckets, c.kernels, c.misses, c.uncovered); }
 
 nb::object report(const std::vector<Inspection>& inspections) { return to_python(inspections); }
 
