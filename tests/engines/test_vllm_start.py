@@ -11,6 +11,7 @@ import vllm
 import vllm_engine as engine
 from isolation import own_process
 from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.plugins import load_general_plugins
 from vllm.v1.attention.backends import flash_attn
@@ -136,6 +137,7 @@ def test_it_takes_only_the_parts_named(part, left, monkeypatch):
 
 
 LEFT = {
+    "a decoder that is not causal": (attention(PrefillPrefixLMAttention), {}),
     "cross attention": (attention(attn_type="encoder_decoder"), {}),
     "ALiBi": (attention(alibi_slopes=[0.5] * engine.HEADS), {}),
     "heads of depth 512": (attention(depth=512), {}),

@@ -155,10 +155,16 @@ class Worker(WorkerBase):
             heads, depth, dtype = layer.num_kv_heads, layer.head_size, layer.kv_cache_torch_dtype
             layer.kv_cache = torch.zeros(PAGES, page, heads, 2 * depth, dtype=dtype).transpose(1, 2)
             spec = AttentionSpec(block_size=page, num_kv_heads=heads, head_size=depth, dtype=dtype)
-            group = AttentionGroup(layer.get_attn_backend(), [name], spec, 0)
             with set_current_vllm_config(self.vllm_config):
+                if layer.attn_type == "decoder":
+                    spec = self._own_spec(layer).copy_with_new_block_size(page)
+                group = AttentionGroup(layer.get_attn_backend(), [name], spec, 0)
                 group.create_metadata_builders(self.vllm_config, self.device)
             self.builders[name] = group.get_metadata_builder()
+
+    def _own_spec(self, layer):
+        config = self.vllm_config
+        return layer.get_kv_cache_spec(config) if OLD else layer.get_kv_cache_config(config).spec
 
     def compile_or_warm_up_model(self):
         self.run(Batch([(1, 1)], max_keys=self.model_config.max_model_len))
