@@ -1,4 +1,4 @@
-"""Runs vLLM with and without the plugin, and compares their speed or their answers."""
+"""Runs vLLM or SGLang with and without the plugin, and compares their speed or their answers."""
 
 import argparse
 import contextlib
@@ -12,8 +12,17 @@ from typing import Any
 from bench import BUILD
 from bench.engine import check, models, shadow, speed
 from bench.engine.server import Server
+from bench.engine.sglang_server import SglangServer
 
 _OWN = (*models.MODELS, *models.CHECKPOINTS)
+_SGLANG_NAMES = {
+    "model": "model_path",
+    "max_num_seqs": "max_running_requests",
+    "max_num_batched_tokens": "chunked_prefill_size",
+    "max_model_len": "context_length",
+    "load_format": "load_format",
+    "skip_tokenizer_init": "skip_tokenizer_init",
+}
 
 
 def _option(text: str) -> tuple[str, Any]:
@@ -30,10 +39,13 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 -m bench.engine", description=__doc__)
     parser.add_argument("task", choices=("speed", "check"))
     parser.add_argument("model", help=f"a checkpoint, or for random weights one of {', '.join(_OWN)}")
-    parser.add_argument("options", nargs="*", type=_option, metavar="NAME=JSON", help="arguments of vllm.LLM")
+    parser.add_argument(
+        "options", nargs="*", type=_option, metavar="NAME=JSON", help="arguments of vllm.LLM or sglang.Engine"
+    )
+    parser.add_argument("--engine", choices=("vllm", "sglang"), default="vllm")
     parser.add_argument("--layers", type=int, default=8, help="of a model with random weights (8)")
     parser.add_argument(
-        "--cache-gib", type=float, default=12, help="each engine's KV cache; 0 leaves it to vLLM (12)"
+        "--cache-gib", type=float, default=12, help="each vLLM's KV cache; 0 leaves it to vLLM (12)"
     )
     parser.add_argument("--rounds", type=int, default=3, help="timed, of each load (3)")
     parser.add_argument(
@@ -57,6 +69,10 @@ def _options(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
         checkpoint.write(arguments.model, arguments.layers, folder)
     if arguments.model in _OWN:
         options |= {"model": str(folder), "skip_tokenizer_init": True, "max_model_len": 32768}
+    if arguments.engine == "sglang":
+        options = {_SGLANG_NAMES[name]: value for name, value in options.items() if name in _SGLANG_NAMES}
+        # It sizes its cache in tokens. These hold the largest load.
+        options |= {"max_total_tokens": 3 << 17, "log_level": "warning"}
     return options | dict(arguments.options)
 
 
@@ -70,7 +86,8 @@ def main() -> int:
         options = _options(arguments, Path(folder))
 
         def start(variables: dict[str, str]) -> Server:
-            return servers.enter_context(contextlib.closing(Server(variables, options)))
+            server = SglangServer if arguments.engine == "sglang" else Server
+            return servers.enter_context(contextlib.closing(server(variables, options)))
 
         if arguments.task == "speed":
             both = {"stock": start({"HOTFORGE_ENABLE": ""}), "hotforge": start(plugin)}

@@ -1,4 +1,4 @@
-"""Whether the plugin's calls agree with vLLM's kernels, and its greedy text with stock's."""
+"""Whether the plugin's calls agree with the engine's kernels, and its greedy text with stock's."""
 
 import random
 from typing import Any
@@ -83,7 +83,9 @@ def check(ours: Server, stock: Server | None, batches: list[list[Prompt]]) -> di
     }
     faults = {
         "the plugin took no call": not calls,
-        "a call disagrees with vLLM's kernel": any(each["error"] > CALL_TOLERANCE for each in calls.values()),
+        "a call disagrees with the engine's kernel": any(
+            each["error"] > CALL_TOLERANCE for each in calls.values()
+        ),
         "a text forks where there is no near tie": max(forks, default=0) > NEAR_TIE,
         "a first token's log-probability differs": max(drifts) > NEAR_TIE,
         "a kernel was compiled after start-up": result["compiled_later"],

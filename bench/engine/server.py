@@ -50,10 +50,12 @@ def _serve(pipe: Connection, variables: dict[str, str], options: dict[str, Any])
 class Server:
     """Starts in the background. `options` are those of vllm.LLM."""
 
+    serve = staticmethod(_serve)
+
     def __init__(self, variables: dict[str, str], options: dict[str, Any]) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, variables, options))
+        self._process = context.Process(target=self.serve, args=(theirs, variables, options))
         self._process.start()
         theirs.close()
 
@@ -62,7 +64,7 @@ class Server:
             self._pipe.send(request)
             return self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise SystemExit("vLLM stopped; its error is above") from None
+            raise SystemExit("The engine stopped; its error is above") from None
 
     def probe(self, method: str) -> Any:
         return self._ask(method)
