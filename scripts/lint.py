@@ -107,6 +107,7 @@ def python_checks() -> list[list[str]]:
             *tool,
             "mypy",
             "build/python/hotforge",
+            "build/python/hotforge_plugin",
             *tracked("python/generate.py", "bench/*.py", "scripts/*.py"),
         ],
     ]

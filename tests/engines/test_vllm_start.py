@@ -191,6 +191,25 @@ def test_it_names_the_layers_that_never_reach_it():
     ]
 
 
+@own_process
+def test_under_batch_invariance_it_leaves_the_indexer(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    cases = kernels.use_plain_torch()
+    left, taken = outcomes(start(BOTH, INDEX))
+    assert left.startswith("INFO hotforge leaves 1 layer: an indexer under VLLM_BATCH_INVARIANT")
+    assert taken == TAKES_ATTENTION
+    assert {case["op"] for case in cases} == {"attention"}
+
+
+@own_process
+def test_without_deep_gemm_it_says_that_and_loads_nothing():
+    cases = kernels.use_plain_torch()
+    engine.deep_gemm.has_deep_gemm = lambda: False
+    (line,) = outcomes(start({"indexer": engine.indexer}, INDEX))
+    assert line.startswith("INFO hotforge leaves 1 layer: an indexer for which vLLM found no DeepGEMM")
+    assert cases == []
+
+
 class OtherImpl(flash_attn.FlashAttentionImpl):
     pass
 

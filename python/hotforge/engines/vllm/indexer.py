@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm import envs
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils import deep_gemm as stock
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend, get_max_prefill_buffer_size
@@ -18,6 +19,24 @@ def is_indexer(layer: Any) -> bool:
     )
 
 
+def _obstacle(heads: int, depth: int) -> str:
+    """Why no indexer is taken, or an empty string."""
+    stock._lazy_init()
+    reasons = {
+        "an indexer for which vLLM found no DeepGEMM, whose calls hotforge replaces": (
+            stock._fp8_fp4_mqa_logits_impl is None or stock._fp8_fp4_paged_mqa_logits_impl is None
+        ),
+        # The batch's sizes choose the setting `tokens`, and that decides in which order the heads are summed.
+        "an indexer under VLLM_BATCH_INVARIANT, as the batch can change how hotforge rounds": (
+            envs.VLLM_BATCH_INVARIANT
+        ),
+        f"an indexer of {heads} heads of depth {depth}, not timed against DeepGEMM's": (
+            not is_timed(heads, depth)
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
+
+
 def offer(takeover: Takeover, config: Any) -> None:
     layers = config.compilation_config.static_forward_context
     names = [name for name, layer in layers.items() if is_indexer(layer) and not takeover.knows(name)]
@@ -25,12 +44,9 @@ def offer(takeover: Takeover, config: Any) -> None:
     heads, depth = getattr(model, "index_n_heads", 0), getattr(model, "index_head_dim", 0)
     if not names:
         return
-    stock._lazy_init()
-    if not is_timed(heads, depth) or stock._fp8_fp4_mqa_logits_impl is None:
+    if obstacle := _obstacle(heads, depth):
         for name in names:
-            takeover.leave(
-                name, f"an indexer of {heads} heads of depth {depth}, not timed against DeepGEMM's"
-            )
+            takeover.leave(name, obstacle)
         return
 
     cases = indexer_cases(heads, depth, limits_of(config), get_max_prefill_buffer_size(config))
