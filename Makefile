@@ -26,6 +26,8 @@ test-engines: configure
 	cmake --build --preset default -j $(JOBS) --target hotforge_package fake_driver
 	scripts/test_engine.sh vllm 0.26.0
 	scripts/test_engine.sh vllm 0.36.0
+	scripts/test_engine.sh sglang 0.5.17
+	scripts/test_engine.sh sglang 1.0.1
 
 lint: all
 	@scripts/apt.sh clang-format-14 clang-tidy-22

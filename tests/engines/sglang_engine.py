@@ -37,7 +37,12 @@ MODEL = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "torch_dt
 MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "num_hidden_layers": 2}
 MODEL |= {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 128, "max_position_embeddings": 8192}
 OPTIONS = {"load_format": "dummy", "skip_tokenizer_init": True, "random_seed": 0, "log_level": "info"}
-OPTIONS |= {"context_length": 256, "max_running_requests": 4, "chunked_prefill_size": 64, "max_total_tokens": 1024}
+OPTIONS |= {
+    "context_length": 256,
+    "max_running_requests": 4,
+    "chunked_prefill_size": 64,
+    "max_total_tokens": 1024,
+}
 OPTIONS |= {"sampling_backend": "pytorch", "grammar_backend": "none", "disable_flashinfer_autotune": True}
 OPTIONS |= {"cuda_graph_bs_decode": [4], "disable_prefill_cuda_graph": True, "mem_fraction_static": 0.9}
 
@@ -100,7 +105,9 @@ def layers_of(model):
 
 def paged_function():
     """The one that the plugin replaces. In 1.0.1 it is a method."""
-    return (flashattention_backend if OLD else flashattention_backend.FlashAttentionBackend).flash_attn_with_kvcache
+    return (
+        flashattention_backend if OLD else flashattention_backend.FlashAttentionBackend
+    ).flash_attn_with_kvcache
 
 
 def _generate(engine):
@@ -129,13 +136,13 @@ def serve(change=None, probe=None, use=kernels.use_plain_torch, requests=True, *
             change(model)
 
     def tell(scheduler, *arguments, **keywords):
-        facts = {"log": log, "stock_calls": len(stock_calls)}
+        facts = {"log": log}
         try:
             facts["probed"] = probe and probe(scheduler)
         except Exception as error:
             logging.exception("The probe failed")
             facts["error"] = error
-        (folder / "facts").write_bytes(pickle.dumps(facts))
+        (folder / "facts").write_bytes(pickle.dumps(facts | {"stock_calls": len(stock_calls)}))
         return True
 
     def run_scheduler(*arguments, **keywords):
@@ -162,5 +169,8 @@ def serve(change=None, probe=None, use=kernels.use_plain_torch, requests=True, *
     facts = pickle.loads((folder / "facts").read_bytes())
     if "error" in facts:
         raise facts["error"]
-    tokens, cached = [each["output_ids"] for each in outputs], sum(each["meta_info"]["cached_tokens"] for each in outputs)
+    tokens, cached = (
+        [each["output_ids"] for each in outputs],
+        sum(each["meta_info"]["cached_tokens"] for each in outputs),
+    )
     return SimpleNamespace(**facts, tokens=tokens, cached=cached)

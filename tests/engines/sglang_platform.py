@@ -10,17 +10,23 @@ from types import ModuleType, SimpleNamespace
 os.environ |= {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1"}
 os.environ |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "SGLANG_NUMA_BIND_V2": "0"}
 os.environ |= {"SGLANG_IS_FLASHINFER_AVAILABLE": "0", "SGLANG_ENABLE_JIT_DEEPGEMM": "0"}
-os.environ |= {"SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1", "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}
+os.environ |= {
+    "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
+    "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",
+}
 
 import torch
+
+# These must look for optional packages before the absent ones seem to be there.
 import torch._dynamo
 import transformers.modeling_utils
-import transformers.processing_utils
+import transformers.processing_utils  # noqa: F401
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 # Compiled libraries, and packages that SGLang imports for other work than serving a dense model.
-ABSENT = """IPython aiohttp blake3 compressed_tensors deep_gemm flashinfer gguf partial_json_parser
-sentencepiece setproctitle sgl_fa3 sgl_kernel tvm_ffi uvicorn xgrammar""".split()
+ABSENT = {"deep_gemm", "flashinfer", "sgl_fa3", "sgl_kernel", "tvm_ffi", "xgrammar"}
+ABSENT |= {"IPython", "aiohttp", "blake3", "compressed_tensors", "gguf", "partial_json_parser"}
+ABSENT |= {"sentencepiece", "setproctitle", "uvicorn"}
 
 
 class Name(type):
@@ -38,7 +44,11 @@ class Absent(ModuleType):
 
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        return importlib.machinery.ModuleSpec(name, cls, is_package=True) if name.split(".")[0] in ABSENT else None
+        return (
+            importlib.machinery.ModuleSpec(name, cls, is_package=True)
+            if name.split(".")[0] in ABSENT
+            else None
+        )
 
     @classmethod
     def create_module(cls, spec):

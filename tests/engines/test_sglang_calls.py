@@ -32,7 +32,10 @@ def attention_call(queries, keys, page=1, **changes):
     cache = torch.randn(8, page, 2, 64).bfloat16()
     call = {"q": torch.randn(sum(queries), 4, 64).bfloat16(), "k_cache": cache, "v_cache": cache}
     call |= {"page_table": torch.zeros(len(queries), -(-keys // page), dtype=torch.int32)}
-    call |= {"cache_seqlens": ints([keys] * len(queries)), "cu_seqlens_q": ints([0, *queries]).cumsum(0).int()}
+    call |= {
+        "cache_seqlens": ints([keys] * len(queries)),
+        "cu_seqlens_q": ints([0, *queries]).cumsum(0).int(),
+    }
     call |= {"max_seqlen_q": max(queries), "softmax_scale": 0.1, "causal": True, "window_size": (-1, -1)}
     return call | {"softcap": 0.0, "num_splits": 0, "ver": 3} | changes
 
@@ -76,7 +79,13 @@ def add_indexers(model, heads=(64,)):
 
     deep_gemm.fp8_mqa_logits = deep_gemm.fp8_paged_mqa_logits = stock
     deep_gemm.get_num_sms = lambda: 132
-    sizes = {"hidden_size": 64, "index_head_dim": 128, "rope_head_dim": 64, "index_topk": 2048, "q_lora_rank": 64}
+    sizes = {
+        "hidden_size": 64,
+        "index_head_dim": 128,
+        "rope_head_dim": 64,
+        "index_topk": 2048,
+        "q_lora_rank": 64,
+    }
     sizes |= {"max_position_embeddings": 64, "rope_theta": 1e4, "layer_id": 0, "scale_fmt": None}
     model.indexers = torch.nn.ModuleList(dsa_indexer.Indexer(index_n_heads=each, **sizes) for each in heads)
 
@@ -93,7 +102,9 @@ def index_step(sequences, step, pages):
     rows, cache = sequences * step, torch.zeros(1, 64, 1, 132, dtype=torch.uint8)
     q, lengths = torch.ones(rows, 64, 128).to(E4M3), ints([[1] * step] * sequences)
     arguments = q, cache, torch.ones(rows, 64), lengths, torch.zeros(rows, pages, dtype=torch.int32), None
-    return deepgemm_paged_mqa_logits_native(function, *arguments, pages * 64, q_offset=rows, B=sequences, next_n=step)
+    return deepgemm_paged_mqa_logits_native(
+        function, *arguments, pages * 64, q_offset=rows, B=sequences, next_n=step
+    )
 
 
 def test_the_indexers_usual_calls_are_taken_and_others_left():

@@ -20,7 +20,9 @@ def window_sinks_and_cap(model):
     first, second = engine.layers_of(model)
     first.sliding_window_size, second.logit_cap = 7, 2.0
     sinks = torch.tensor([0, 1, 2, 3], dtype=torch.bfloat16)
-    first.register_forward_pre_hook(lambda _, given, named: (given, named | {"sinks": sinks}), with_kwargs=True)
+    first.register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"sinks": sinks}), with_kwargs=True
+    )
 
 
 @pytest.mark.parametrize(

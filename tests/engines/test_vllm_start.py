@@ -154,7 +154,14 @@ LEFT = {
 }
 
 
-@pytest.mark.parametrize("reason", LEFT)
+UNSEEN = pytest.mark.xfail(
+    not engine.OLD,
+    reason="0.36's spec lacks non_causal, so the layer is taken and each call left",
+    strict=True,
+)
+
+
+@pytest.mark.parametrize("reason", [pytest.param(each, marks=[UNSEEN] * ("causal" in each)) for each in LEFT])
 @own_process
 def test_a_layer_that_it_leaves_runs_vllms_kernel_and_loads_none(reason):
     cases = kernels.use_plain_torch()

@@ -5,8 +5,11 @@ import sys
 from types import ModuleType
 
 import torch
+import torch._dynamo
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CONFIGURE_LOGGING": "0"}
+# An FP8 layer would otherwise compile its quantiser for the CPU, which takes minutes.
+torch._dynamo.config.disable = True
 
 # The compiled modules, which need a driver and one release of PyTorch.
 for name in ("_C_stable_libtorch", "_moe_C_stable_libtorch", "_qutlass_C", "_flashmla_C"):
