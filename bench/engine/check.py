@@ -1,4 +1,4 @@
-"""Whether the plugin's calls agree with vLLM's kernels, and its greedy text with stock's."""
+"""Whether the plugin's calls agree with the engine's kernels, and its greedy text with stock's."""
 
 import random
 from typing import Any
@@ -85,7 +85,9 @@ def check(ours: Server, stock: Server | None, batches: list[list[Prompt]]) -> di
     }
     faults = {
         "the plugin took no call": not calls,
-        "a call disagrees with vLLM's kernel": any(each["error"] > (E4M3_TOLERANCE if name == "e4m3" else CALL_TOLERANCE) for name, each in calls.items()),
+        "a call disagrees with the engine's kernel": any(
+            each["error"] > (E4M3_TOLERANCE if name == "e4m3" else CALL_TOLERANCE) for name, each in calls.items()
+        ),
         "a text forks where there is no near tie": max(forks, default=0) > NEAR_TIE,
         "a first token's log-probability differs": max(drifts) > NEAR_TIE,
         "a kernel was compiled after start-up": result["compiled_later"],
