@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 
+from bench import top_k_draws
 from bench.trial import Case
 
 # Hidden size, intermediate size, heads, KV heads and depth.
@@ -46,4 +47,5 @@ def nvfp4(chance: random.Random) -> Case:
 # How a case is drawn, and its peers.
 KINDS: dict[str, tuple[Callable[[random.Random], Case], tuple[str, ...]]] = {
     "nvfp4": (nvfp4, ("marlin", "cublas_bf16")),
+    "top_k": (top_k_draws.draw, ("vllm_topk",)),
 }

@@ -67,6 +67,8 @@ struct Model {
   /// 0 without an indexer.
   int index_heads = 0;
   int index_depth = 0;
+  /// The keys that it chooses for each query; 0 if top_k cannot.
+  int index_top_k = 0;
 
   std::vector<Matrix> matrices;
   std::vector<std::string> uncovered;

@@ -44,6 +44,7 @@ unsigned __ballot_sync(unsigned lanes, int predicate);
 unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift);
 void __nanosleep(unsigned nanoseconds);
 bool isnan(float value);
+unsigned __isGlobal(const void* pointer);
 
 #define HF_FOR_ANY_TYPE(declaration) \
   template <class T>                 \

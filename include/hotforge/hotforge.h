@@ -16,4 +16,5 @@
 #include "hotforge/q_tma.h"
 #include "hotforge/runtime.h"
 #include "hotforge/tensor.h"
+#include "hotforge/top_k.h"
 #include "hotforge/workload.h"

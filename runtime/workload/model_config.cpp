@@ -32,7 +32,15 @@ void read_indexer(const Section& keys, Model& model) {
   model.index_depth = keys.size({"index_head_dim"});
   if (model.index_depth == 0)
     refuse("index_n_heads is {}, but there is no index_head_dim; add it", model.index_heads);
-  model.uncovered.emplace_back("the top-k of the indexer's scores is not covered");
+  constexpr int kMaxTopK = 4096;
+  const int top_k = keys.size({"index_topk"});
+  if (top_k == 0 || top_k > kMaxTopK) {
+    model.uncovered.push_back(
+        fmt::format("the top-k of the indexer's scores is not covered, as index_topk is {}",
+                    top_k == 0 ? "missing" : fmt::format("over {}", kMaxTopK)));
+  } else {
+    model.index_top_k = top_k;
+  }
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ REQUIREMENTS = {
     "12.8": "nvidia-cuda-nvrtc-cu12==12.8.61",
     "newest": "nvidia-cuda-nvrtc<14",
 }
-EVERYWHERE = {"decode", "invariant", "naive", "mma", "warp"}
+EVERYWHERE = {"decode", "invariant", "naive", "mma", "warp", "histogram"}
 FAMILIES = {
     "a100": EVERYWHERE | {"fa2", "scalar"},
     "h100": EVERYWHERE | {"fa3", "wgmma"},

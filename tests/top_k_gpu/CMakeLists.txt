@@ -1,0 +1,2 @@
+hotforge_tests(top_k_gpu top_k_harness)
+hotforge_bundle(top_k_gpu_tests)
