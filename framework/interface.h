@@ -40,6 +40,8 @@ struct Result {
   std::string_view fill_flag;
   /// The caller may pass False to have none.
   bool omissible = false;
+  /// If given, an integer argument that makes it int32 when it is positive.
+  std::string_view indices_if;
 };
 
 struct Usage {

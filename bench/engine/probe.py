@@ -12,6 +12,7 @@ from bench.engine import shadow
 # By kernel name. The first match counts.
 _GROUPS = {
     "indexer": re.compile("mqa_logits|fp8_index"),
+    "top-k": re.compile("^top_k_|topKPerRow|(cooperative|persistent)_topk|FilteredTopK"),
     "attention": re.compile("FlashAttnFwd|prepare_varlen|^attention_|merge_att|flash_mla|_mla_kernel"),
     "nvfp4": re.compile("Marlin|^fp4_"),
 }

@@ -24,7 +24,7 @@ struct Fp8IndexArgs {
   Tensor k;
   /// fp32 [N], or [pages, page] with `page_table`. Absent with packed pages.
   Tensor k_s;
-  /// fp32 [T, columns]. Keys past the last column are not scored.
+  /// fp32 [T, columns]. Keys past the last column are not scored. With `top_k`: int32 [T, top_k].
   Tensor out;
 
   /// [B + 1]: where each sequence's tokens start. Without it, the sequences share the tokens equally.
@@ -53,11 +53,20 @@ struct Fp8IndexArgs {
 
   /// As `fill`, and also in the rows of tokens that belong to no sequence, so that all of `out` is written.
   bool fill_all = false;
+
+  /// From 1 to 4096: `out` gets the columns of each token's best scores in their place, as top_k gives them.
+  /// All of it is written. The scores pass through a workspace of at most 256 MiB, and a token's keys after
+  /// its first `max_num_keys` are not scored.
+  int top_k = 0;
+  /// With `top_k` and `page_table`: each of those keys is named by its row of the pool, page * page size +
+  /// offset.
+  bool pool_rows = false;
 };
 
 using Fp8IndexPlan = PlanFor<Fp8IndexArgs>;
 
-/// Scores on `stream`, in one launch. Compiles on first use.
+/// Scores on `stream`, in one launch; with `top_k`, in two for each workspace of scores. Compiles on first
+/// use.
 HOTFORGE_API void fp8_index(const Fp8IndexArgs& args, Stream stream = nullptr,
                             const CallOptions& options = {});
 

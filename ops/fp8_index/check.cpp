@@ -3,6 +3,7 @@
 
 #include "framework/views.h"
 #include "ops/fp8_index/operation.h"
+#include "ops/top_k/operation.h"
 
 namespace hotforge::indexer {
 namespace {
@@ -127,22 +128,14 @@ std::int64_t bound(std::string_view name, std::int64_t given, std::int64_t from_
   return given == 0 ? from_shapes : std::min(given, from_shapes);
 }
 
-}  // namespace
-
-Call check(const Fp8IndexArgs& args) {
-  Call call{};
-  IndexParams& p = call.params;
-  read_queries(args, p);
-  const Keys keys = view_keys(args, p.depth);
-  read_keys(keys, bool(args.page_table), p);
-  read_sequences(args, p);
-  // Last, as a binding may have taken its shape from the others.
+// These two return how many of a sequence's keys may be scored.
+std::int64_t read_scores(const Fp8IndexArgs& args, IndexParams& p) {
+  if (args.pool_rows) refuse("pool_rows is set, but top_k is 0; pass top_k, or drop it");
   expect("out", args.out, {DType::f32}, {p.tokens, kAnySize}, "[T, columns]");
   expect_rows("out", args.out);
   p.columns = limited("out", args.out.shape[1], "columns", 0, kMaxKeys);
   p.out = static_cast<float*>(args.out.data);
   p.out_token = args.out.strides[0];
-  p.causal = args.causal;
   p.relative = args.relative && args.key_starts;
   p.fill = args.fill || args.fill_all;
   p.fill_padding = args.fill_all;
@@ -152,18 +145,54 @@ Call check(const Fp8IndexArgs& args) {
     refuse("q has {} tokens for {} keys or columns, and the limit is {} pairs; split the call", p.tokens,
            std::max<std::int64_t>(reach, p.columns), kMaxPairs);
   }
+  return reach;
+}
+
+std::int64_t read_top(const Fp8IndexArgs& args, IndexParams& p, Top& top) {
+  if (args.pool_rows && !args.page_table)
+    refuse("pool_rows is set, but there is no page_table; pass one, or drop it");
+  expect("out", args.out, {DType::i32}, {p.tokens, args.top_k}, "[T, top_k]");
+  expect_rows("out", args.out);
+  top = {args.top_k, static_cast<int*>(args.out.data), args.out.strides[0], args.relative, args.pool_rows};
+  p.columns = static_cast<int>(bound("max_num_keys", args.max_num_keys, p.capacity));
+  if (p.columns > kMaxRankedKeys)
+    refuse("a token may see {} keys, and top_k takes {}; pass a lower max_num_keys", p.columns,
+           kMaxRankedKeys);
+  // Without starts, no key lies past the columns.
+  const std::int64_t reach = args.key_starts ? p.capacity : p.columns;
+  const std::int64_t turn = std::min<std::int64_t>(p.tokens, kMostScratchBytes / 4 / std::max(p.columns, 32));
+  if (turn * reach > kMaxPairs)
+    refuse("q has {} tokens for {} keys, and the limit is {} pairs; split the call", p.tokens, reach,
+           kMaxPairs);
+  p.relative = true;
+  return p.columns;
+}
+
+}  // namespace
+
+Call check(const Fp8IndexArgs& args) {
+  Call call{};
+  IndexParams& p = call.params;
+  read_queries(args, p);
+  const Keys keys = view_keys(args, p.depth);
+  read_keys(keys, bool(args.page_table), p);
+  read_sequences(args, p);
+  p.causal = args.causal;
+  const int room = args.top_k != 0 ? topk::variant_for("top_k", args.top_k).room : 0;
+  // Last, as a binding may have taken its shape from the others.
+  const std::int64_t reach = room != 0 ? read_top(args, p, call.top) : read_scores(args, p);
   const bool aligned =
       p.depth * size_of(args.q.dtype) % 16 == 0 && rows_aligned(args.q, 16) && rows_aligned(keys.values, 16);
-  call.variant = {args.q.dtype, p.heads, p.depth, args.page_table ? p.page : 0, !aligned};
+  call.variant = {args.q.dtype, p.heads, p.depth, args.page_table ? p.page : 0, !aligned, room};
   call.sizes = {p.batch, bound("max_seq_len", args.max_seq_len, ceil_div(p.tokens, std::max(p.batch, 1))),
                 bound("max_num_keys", args.max_num_keys, reach)};
-  if (p.batch == 0 && args.fill_all) {
+  if (p.batch == 0 && (args.fill_all || room != 0)) {
     // Kernels need a sequence, so one with no tokens or keys stands in.
     p.token_offsets = p.key_offsets = p.key_lengths = nullptr;
     p.batch = 1;
     p.tokens_each = p.capacity = 0;
   }
-  call.empty = p.batch == 0 || p.tokens == 0 || p.columns == 0;
+  call.empty = p.batch == 0 || p.tokens == 0 || (p.columns == 0 && room == 0);
   return call;
 }
 

@@ -2,6 +2,7 @@
 #include "ops/fp8_index/operation.h"
 
 #include "framework/model.h"
+#include "ops/top_k/operation.h"
 #include "runtime/call.h"
 
 namespace hotforge::indexer {
@@ -28,7 +29,9 @@ P problem_of(const Call& call) {
           .mask = ranged     ? MaskKind::range
                   : p.causal ? MaskKind::causal
                              : MaskKind::none,
-          .fill = p.fill};
+          .fill = p.fill,
+          .top_k = call.top.k,
+          .pool_rows = call.top.pool_rows};
 }
 
 Sizes sizes_of(const P& problem) {
@@ -47,7 +50,9 @@ Work work_of(const P& problem) {
                                                         : seeing * (keys - (seeing - 1) / 2);
     const double rows = static_cast<double>(queries) * v.heads + (queries > 0 ? keys : 0);
     work.flops += 2 * pairs * count * v.heads * v.depth;
-    work.bytes += count * (rows * row_bytes + 4 * (problem.fill ? queries * columns : pairs));
+    work.bytes += count * (rows * row_bytes + 4 * (problem.top_k != 0 ? 1.0 * queries * problem.top_k
+                                                   : problem.fill     ? queries * columns
+                                                                      : pairs));
   }
   return work;
 }
@@ -59,6 +64,9 @@ void read_case(CaseReader& reader, P& problem) {
   v.page =
       read_page(reader, reader.choice("layout", {"ragged", "paged", "dense"}) == 1, kMaxKeys, kUsualPage);
   problem.batch = read_batch(reader, kMaxBatch, kMaxKeys);
+  if (problem.top_k != 0) v.room = topk::variant_for("top_k", problem.top_k).room;
+  if (problem.pool_rows && (problem.top_k == 0 || v.page == 0))
+    refuse("pool_rows is true; that needs top_k and \"layout\": \"paged\"");
   const std::int64_t tokens = problem.batch.tokens();
   if (tokens > kMaxTokens) refuse("batch has {} query tokens; the limit is {}", tokens, kMaxTokens);
   if (const std::int64_t scores = tokens * problem.batch.longest(&BatchGroup::keys); scores > kMaxPairs)
@@ -96,10 +104,13 @@ void add_cases(ModelCases& cases) {
   cases.add_batches("index/decode", keys, ModelCases::Steps::decode);
 }
 
-const Result kOut{
-    .shapes = {{{"q", 0}, {"max_num_keys"}}, {{"q", 0}, {"page_table", 1, "k", 1}}, {{"q", 0}, {"k", 0}}},
-    .dtype = DType::f32,
-    .fill_flag = "fill_all"};
+const Result kOut{.shapes = {{{"q", 0}, {"top_k"}},
+                             {{"q", 0}, {"max_num_keys"}},
+                             {{"q", 0}, {"page_table", 1, "k", 1}},
+                             {{"q", 0}, {"k", 0}}},
+                  .dtype = DType::f32,
+                  .fill_flag = "fill_all",
+                  .indices_if = "top_k"};
 
 }  // namespace
 
@@ -111,7 +122,8 @@ const Declared<P>& kOperation = declare<P>({
             {"fp8_index", fp8_index,
              "out[t, j] = k_s[j] * sum_h q_s[t, h] * max(dot(q[t, h], k[j]), 0), over each token's own sequence.\n\n"
              "A new result has max_num_keys columns, or as many as a sequence could have keys, and -inf wherever\n"
-             "it gets no score. In your own out, such places stay unwritten unless fill or fill_all is set."}},
+             "it gets no score. In your own out, such places stay unwritten unless fill or fill_all is set.\n\n"
+             "With top_k, out is int32 [T, top_k], and names each token's best keys as top_k does."}},
         .prepare = "prepare_fp8_index",
         .plan = "Fp8IndexPlan",
         .positional = 6,
@@ -132,15 +144,22 @@ const Declared<P>& kOperation = declare<P>({
             {"fill",              &Args::fill},
             {"fill_all",          &Args::fill_all},
             {"max_seq_len",       &Args::max_seq_len},
-            {"max_num_keys",      &Args::max_num_keys}}},
+            {"max_num_keys",      &Args::max_num_keys},
+            {"top_k",             &Args::top_k},
+            {"pool_rows",         &Args::pool_rows}}},
     .variant = {
         // case key   member               values            default      text                 trait
         {"dtype",     &Variant::dtype,     "e4m3 bf16 fp16", DType::e4m3, always("{}"),        "Element"},
         {"heads",     &Variant::heads,     {1, kMaxHeads},   kRequired,   always(" heads={}"), "kHeads"},
         {"depth",     &Variant::depth,     {1, kMaxDepth},   kRequired,   always(" depth={}"), "kDepth"},
         {kNoKey,      &Variant::page,      {},               0,           always(" page={}"),  "kPage"},
-        {"unaligned", &Variant::unaligned, {},               false,       " unaligned",        "kUnaligned", Serves::lower}},
-    .scenario = {{"mask", &P::mask, "none causal range", MaskKind::none}, {"fill", &P::fill}},
+        {"unaligned", &Variant::unaligned, {},               false,       " unaligned",        "kUnaligned", Serves::lower},
+        {kNoKey,      &Variant::room,      {},               0,           " top_k<={}"}},
+    .scenario = {
+        {"mask",      &P::mask,  "none causal range", MaskKind::none},
+        {"fill",      &P::fill},
+        {"top_k",     &P::top_k, {1, topk::kMaxK},    0},
+        {"pool_rows", &P::pool_rows}},
     .axes = {{"batch", &Sizes::batch}, {"queries", &Sizes::queries}, {"keys", &Sizes::keys}},
     .limits = batch_limits(),
     .families = {&kWgmma, &kTcgen05, &kScalar},

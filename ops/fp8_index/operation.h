@@ -15,6 +15,10 @@ constexpr int kMaxBatch = 1 << 22;
 constexpr int kMaxTokens = 1 << 26;
 constexpr int kMaxKeys = (1 << 30) - 1;
 constexpr std::int64_t kMaxPairs = std::int64_t{1} << 37;
+/// Of one token, with top_k.
+constexpr int kMaxRankedKeys = 1 << 24;
+/// Besides its counters, a workspace has room for the scores of a plan's sizes, but no more than this.
+constexpr std::int64_t kMostScratchBytes = std::int64_t{256} << 20;
 
 /// Masks, ranges and filling are run-time values.
 struct Variant {
@@ -25,6 +29,8 @@ struct Variant {
   int page = 0;
   /// Some row of q or k does not start on a 16-byte boundary.
   bool unaligned = false;
+  /// The largest top_k; 0 if the scores are the result.
+  int room = 0;
 
   friend bool operator==(const Variant&, const Variant&) = default;
 };
@@ -37,11 +43,21 @@ struct Sizes {
   std::int64_t keys = 0;
 };
 
+/// With top_k, what becomes of the scores.
+struct Top {
+  int k = 0;
+  int* out = nullptr;
+  i64 out_token = 0;
+  bool relative = false;
+  bool pool_rows = false;
+};
+
 struct Call {
   Variant variant;
   Sizes sizes;
   bool empty = false;
   IndexParams params;
+  Top top;
 };
 
 /// `range` gives each token a key range of its own; test data makes it the causal one.
@@ -56,6 +72,8 @@ struct IndexProblem {
   Batch batch;
   MaskKind mask = MaskKind::none;
   bool fill = false;
+  int top_k = 0;
+  bool pool_rows = false;
 };
 
 using IndexFamily = Family<IndexProblem>;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ops/fp8_index/selection.h"
+
 namespace hotforge::indexer {
 namespace {
 
@@ -91,9 +93,9 @@ std::vector<Config> candidates(const IndexProblem& problem, const Gpu& gpu, cons
   return configs;
 }
 
-void write_wgmma(const IndexProblem& problem, const Gpu& /*gpu*/, const Config& config,
-                 SourceWriter& writer) {
+void write_wgmma(const IndexProblem& problem, const Gpu& gpu, const Config& config, SourceWriter& writer) {
   writer.wgmma(DType::e4m3, {{layout_of(problem.variant, config).columns()}});
+  write_selection(problem, gpu, config, writer);
 }
 
 Launch<Call> load(const IndexProblem& problem, const Gpu& gpu, const Config& config,
@@ -104,12 +106,13 @@ Launch<Call> load(const IndexProblem& problem, const Gpu& gpu, const Config& con
   const driver::Grid grid{.blocks = {static_cast<unsigned>(gpu.sms), 1, 1},
                           .threads = static_cast<unsigned>(layout.threads()),
                           .programmatic = true};
-  return {[=](const Call& call, Stream stream, std::byte* /*workspace*/) {
+  const auto score = [=](const Call& call, Stream stream, std::byte* /*workspace*/) {
     TensorCoreParams params{.index = call.params};
     driver::encode(query_map(layout, call.params), &params.q);
     if (call.params.capacity != 0) driver::encode(key_map(layout, call.params), &params.k);
     kernel.launch(grid, stream, &params);
-  }};
+  };
+  return with_selection(problem, gpu, module, {score});
 }
 
 }  // namespace
@@ -163,6 +166,7 @@ const IndexFamily kTcgen05{
     .obstacle = obstacle,
     .candidates = candidates<true>,
     .flaw = flaw,
+    .source = write_selection,
     .load = load,
 };
 

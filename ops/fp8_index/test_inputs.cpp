@@ -122,6 +122,55 @@ Verdict check_samples(const Variant& v, const Lengths& lengths, const Fp8IndexAr
   return {.ok = true};
 }
 
+// Whether some tokens' results name their best scores, as far as the tolerance lets anyone tell.
+Verdict check_choices(const Lengths& lengths, const Fp8IndexArgs& args, const Tensor& scores, float tolerance,
+                      const TestData& data) {
+  const auto row_of = [&]<class T>(const Tensor& tensor, std::int64_t row, T /*type*/) {
+    std::vector<T> values(tensor.shape[1]);
+    driver::download(values.data(), static_cast<const T*>(tensor.data) + row * tensor.strides[0],
+                     4 * values.size(), data.setup().stream);
+    return values;
+  };
+  std::mt19937 random(2);
+  for (int sample = 0; sample < 4 * kSamples; ++sample) {
+    const std::size_t b = random() % lengths.keys.size();
+    const int i = static_cast<int>(random() % std::max(lengths.queries[b], 1));
+    if (lengths.queries[b] == 0 || lengths.visible(b, i) == 0) continue;
+    const int token = lengths.first_tokens[b] + i;
+    const std::vector<float> exact = row_of(scores, token, 0.0F);
+    const std::vector<int> named = row_of(args.out, token, 0);
+    const std::vector<int> pages = args.pool_rows ? row_of(args.page_table, b, 0) : std::vector<int>();
+    const auto page = static_cast<int>(args.k.shape[1]);
+    int found = 0;
+    float worst_chosen = kInfinity;
+    float best_other = -kInfinity;
+    for (int key = 0; key < lengths.visible(b, i); ++key) {
+      const bool chosen = found < args.top_k &&
+                          named[found] == (args.pool_rows ? pages[key / page] * page + key % page : key);
+      if (chosen) ++found;
+      chosen ? worst_chosen = std::min(worst_chosen, exact[key])
+             : best_other = std::max(best_other, exact[key]);
+    }
+    if (found != std::min(args.top_k, lengths.visible(b, i)) || best_other > worst_chosen + 2 * tolerance)
+      return {false, kInfinity, fmt::format("out[{}] does not name that token's best keys in order", token)};
+  }
+  return {.ok = true};
+}
+
+// Expects -1, which has the bits of poison, in just those places of the result that have no key.
+void expect_padding(const Lengths& lengths, const Tensor& out, TestData& data) {
+  const std::int64_t k = out.shape[1];
+  std::vector<float> expected(elements(out), bit_cast<float>(0xFFFFFFFFU));
+  for (std::size_t b = 0; b < lengths.keys.size(); ++b) {
+    for (int i = 0; i < lengths.queries[b]; ++i)
+      std::fill_n(&expected[(lengths.first_tokens[b] + i) * k],
+                  std::min<std::int64_t>(lengths.visible(b, i), k), 0.0F);
+  }
+  data.expect("out", out, data.floats(expected, shape_of(out)), {.absolute = 0x1p31F});
+  data.before_check(
+      [out, stream = data.setup().stream] { driver::fill(out.data, 0x7F, 4 * elements(out), stream); });
+}
+
 }  // namespace
 
 void make_test_inputs(const IndexProblem& problem, Fp8IndexArgs args, TestData& data) {
@@ -129,17 +178,28 @@ void make_test_inputs(const IndexProblem& problem, Fp8IndexArgs args, TestData& 
   const Lengths lengths(problem);
   args.causal = problem.mask == MaskKind::causal;
   args.fill = problem.fill;
-  args.out = data.output(DType::f32, {lengths.first_tokens.back(), std::ranges::max(lengths.keys)});
+  const Shape scores{lengths.first_tokens.back(), std::ranges::max(lengths.keys)};
+  args.out = problem.top_k != 0 ? data.output(DType::i32, {scores[0], problem.top_k})
+                                : data.output(DType::f32, scores);
   add_inputs(problem, lengths, args, data);
+  Fp8IndexArgs exact = args;
+  args.top_k = problem.top_k;
+  args.pool_rows = problem.pool_rows;
+  if (problem.top_k != 0) args.max_num_keys = problem.batch.key_bound();
   data.add_set(args);
 
-  Fp8IndexArgs exact = args;
-  exact.out = data.output(DType::f32, shape_of(args.out));
+  exact.out = data.output(DType::f32, scores);
   kOperation.run_reference(kScalar, exact, data.setup());
   // With standard normal q, k and q_s, each head adds D / 2 to a score's mean square.
   const auto tolerance = static_cast<float>(kTolerance * std::sqrt(v.heads * v.depth / 2.0));
-  data.expect("out", args.out, exact.out, {.absolute = tolerance});
-  data.expect([=, &data] { return check_samples(v, lengths, args, tolerance, data); });
+  if (problem.top_k != 0) {
+    expect_padding(lengths, args.out, data);
+    data.expect([=, &data] { return check_choices(lengths, args, exact.out, tolerance, data); });
+  } else {
+    data.expect("out", args.out, exact.out, {.absolute = tolerance});
+  }
+  data.expect(
+      [=, &data] { return check_samples(v, lengths, problem.top_k != 0 ? exact : args, tolerance, data); });
 
   // Only inputs rotate: a model's layers each have their own keys, and take turns with one buffer of scores.
   const double rows =

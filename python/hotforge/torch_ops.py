@@ -136,6 +136,7 @@ def _results(function: str, given: dict[str, Any]) -> Any:
             continue
         if name not in given:
             dtype = getattr(torch, rule["dtype"]) if rule["dtype"] else first.dtype
+            dtype = torch.int32 if given.get(rule["indices_if"], 0) > 0 else dtype
             dtype = _float_dtype(keyword, given.pop(keyword)) if keyword in given else dtype
             given[name] = first.new_empty(_shape(rule["shapes"], given), dtype=dtype)
             if rule["fill_flag"]:

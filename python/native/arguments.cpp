@@ -50,7 +50,7 @@ nb::object describe_result(const std::optional<Result>& result) {
   }
   return make_dict("shapes"_a = shapes, "dtype"_a = dtype_name(result->dtype),
                    "fill_flag"_a = result->fill_flag, "dtype_keyword"_a = result->dtype_keyword,
-                   "request_keyword"_a = result->request_keyword);
+                   "request_keyword"_a = result->request_keyword, "indices_if"_a = result->indices_if);
 }
 
 nb::object describe(std::string_view name, const char* type, nb::handle initial = nb::none(),
@@ -165,7 +165,10 @@ nb::object Arguments::allocate(const Argument& argument, nb::handle dtype) {
   }
   // Without a shape, some input is wrong, and the library will say which.
   const std::span shape = std::span(like.shape).first(std::max(like.rank, 1));
-  const nb::object name = dtype.is_none() ? dtype_name(rule.dtype) : float_name(rule.dtype_keyword, dtype);
+  const bool indices =
+      !rule.indices_if.empty() && parameters_[rule.indices_if].member.of<int>(args.get()) > 0;
+  const nb::object name =
+      dtype.is_none() ? dtype_name(indices ? DType::i32 : rule.dtype) : float_name(rule.dtype_keyword, dtype);
   nb::object tensor = call.allocate(argument.name, shape, name);
   read(argument, tensor);
   if (!rule.fill_flag.empty()) parameters_[rule.fill_flag].member.of<bool>(args.get()) = true;

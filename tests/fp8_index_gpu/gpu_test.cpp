@@ -2,13 +2,16 @@
 #include <fmt/core.h>
 
 #include <cstring>
+#include <nlohmann/json.hpp>
 
 #include "base/tensor.h"
 #include "driver/stream.h"
 #include "examples/fp8_index.h"
 #include "ops/fp8_index/operation.h"
+#include "runtime/engine.h"
 #include "tests/fp8_index/harness/instance.h"
 #include "tests/support/gpu.h"
+#include "tuner/workspace.h"
 
 namespace hotforge::testing {
 namespace {
@@ -196,6 +199,54 @@ TEST_F(Fp8IndexSmoke, AllOfTheOutputCanBeFilled) {
   for (const int page : {0, 64}) {
     on_each_candidate(uneven({.page = page, .causal = true, .gaps = true, .fill_all = true}), {1, 16});
     on_each_candidate({.page = page, .columns = 70, .gaps = true, .fill_all = true}, {1});
+  }
+}
+
+void expect_top_of_its_scores(IndexInstance& instance, const Config& config, Stream stream) {
+  instance.run(config, stream);
+  for (const bool pool_rows : {false, true}) {
+    if (pool_rows && !instance.args().page_table) continue;
+    EXPECT_TRUE(instance.top(2048, pool_rows, config, stream) == instance.top_of_scores(2048, pool_rows))
+        << pool_rows;
+  }
+}
+
+TEST_F(Fp8IndexSmoke, TheTopKIsThatOfTheScoresThroughSeveralTurns) {
+  for_each_candidate(
+      {.queries = {150, 1, 0, 100}, .keys = {3000, 20000, 5, 90}, .page = 64, .causal = true, .gaps = true},
+      {16}, expect_top_of_its_scores);
+}
+
+TEST_F(Fp8IndexCases, TheTopKFollowsRangesAndEveryLayout) {
+  for (const int page : {0, 64}) {
+    for (const bool relative : {false, true}) {
+      for_each_candidate({.queries = {200, 3, 90},
+                          .keys = {9000, 40, 5000},
+                          .heads = 32,
+                          .page = page,
+                          .ranges = true,
+                          .relative = relative},
+                         {1, 16}, expect_top_of_its_scores);
+    }
+    for_each_candidate({.queries = {2, 2}, .keys = {0, 0}, .heads = 32, .page = page, .columns = 5}, {1},
+                       expect_top_of_its_scores);
+  }
+}
+
+TEST_F(Fp8IndexCases, TheTunersOwnCheckOfTheTopKPasses) {
+  for (const char* keys : {R"("layout": "paged", "pool_rows": true, "batch": [[8, 2, 40000], [3, 2, 100]])",
+                           R"("batch": [[1, 1100, 131072]])"}) {
+    jobs_.emplace_back([=](Stream stream) {
+      const Json object = Json::parse(
+          fmt::format(R"({{"heads": 32, "depth": 128, "mask": "causal", "top_k": 2048, {}}})", keys));
+      CaseReader reader(object);
+      const auto problem = indexer::kOperation.read_case(reader);
+      detail::Engine& engine = Runtime::global().engine();
+      const driver::Context& context = driver::Context::current();
+      const Launcher& launcher = *engine.plan(problem, context).launcher;
+      const tuner::TestWorkspace workspace(launcher.workspace_bytes(), stream);
+      return workspace.check(*problem->test_inputs(engine.test_setup(context, stream, 0)), launcher).detail;
+    });
   }
 }
 

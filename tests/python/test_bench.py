@@ -219,7 +219,8 @@ def plain_product(a, packed, scales, global_scale):
 
 
 def plain_select(scores, lengths, out):
-    out.fill_(-1)[:, : scores.shape[1]] = scores.argsort(descending=True)[:, : out.shape[1]]
+    for row, length, indices in zip(scores, lengths, out.fill_(-1), strict=True):
+        indices[:length] = row[:length].argsort(descending=True)[: len(indices)]
     return out
 
 
@@ -252,6 +253,11 @@ SMALL_CASES = [
     (fp4_gemv, {"m": 40, "n": 128, "k": 192}, "cublas_bf16 marlin"),
     (top_k, {"rows": 3, "keys": 700, "k": 512}, "vllm_topk torch_topk"),
     (top_k, {"rows": 3, "keys": 100, "k": 512}, "vllm_topk"),
+    (
+        top_k,
+        {"rows": 9, "keys": 516, "k": 512, "max_keys": 600, "causal": True, "scores": "indexer"},
+        "vllm_topk",
+    ),
 ]
 
 

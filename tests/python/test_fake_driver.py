@@ -147,6 +147,8 @@ for call, expected in [
     (lambda: hotforge.fp8_index(*index, *keys), [((6, 40), f32)]),
     (lambda: hotforge.fp8_index(*index, *keys, max_num_keys=7), [((6, 7), f32)]),
     (lambda: hotforge.fp8_index(*index, *pages, page_table=table, key_lengths=lengths), [((6, 80), f32)]),
+    (lambda: hotforge.fp8_index(*index, *keys, max_num_keys=7, top_k=5), [((6, 5), i32)]),
+    (lambda: hotforge.top_k(lse[0], 2, key_ends=new(8, dtype=i32)), [((8, 2), i32)]),
     (lambda: hotforge.fp4_gemv(*gemv, 0.5, out_dtype=f32), [((2, 10), f32)]),
     (lambda: hotforge.fp4_gemv(*gemv, out=False, epilogue=store), []),
     (lambda: hotforge.append_kv(k, k, *caches, lengths), [((2,), i32)]),

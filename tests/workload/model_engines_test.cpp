@@ -116,11 +116,11 @@ TEST(Engines, StretchTheContextByRopeScaling) {
 TEST(Engines, CallTheIndexerAsDeepGemmIsCalled) {
   const Workload workload =
       model(R"("model_type": "deepseek_v32", "max_position_embeddings": 8192)", kSglang);
-  EXPECT_THAT(each(workload, "/mask"), ElementsAre("range", "range"));
-  EXPECT_THAT(each(workload, "/page"), ElementsAre(nullptr, 64));
-  EXPECT_THAT(each(workload, "/max_keys"), ElementsAre(nullptr, 8192));
-  EXPECT_THAT(each(workload, "/limits/sequences"), ElementsAre(1, 4096));
-  EXPECT_THAT(each(workload, "/limits/keys"), ElementsAre(40 * 8192, 8192));
+  EXPECT_THAT(each(workload, "/mask"), ElementsAre("range", "range", nullptr));
+  EXPECT_THAT(each(workload, "/page"), ElementsAre(nullptr, 64, nullptr));
+  EXPECT_THAT(each(workload, "/max_keys"), ElementsAre(nullptr, 8192, 8192));
+  EXPECT_THAT(each(workload, "/limits/sequences"), ElementsAre(1, 4096, nullptr));
+  EXPECT_THAT(each(workload, "/limits/keys"), ElementsAre(40 * 8192, 8192, 8192));
 }
 
 }  // namespace

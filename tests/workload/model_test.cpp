@@ -61,8 +61,10 @@ TEST(Models, DeepSeekHasOnlyItsIndexer) {
   const std::string latent =
       R"("model_type": "deepseek_v32", "num_attention_heads": 128, "head_dim": 64, "kv_lora_rank": 512)";
   const Workload workload = model(latent + R"(, "index_n_heads": 64, "index_head_dim": 128)");
-  EXPECT_THAT(kinds(workload), ElementsAre("index 64x128 ragged", "index 64x128 paged"));
-  EXPECT_THAT(workload.uncovered(), ElementsAre(HasSubstr("latent attention"), HasSubstr("top-k")));
+  EXPECT_THAT(kinds(workload), ElementsAre("index 64x128 ragged", "index 64x128 paged", "top 2048"));
+  EXPECT_THAT(workload.uncovered(), ElementsAre(HasSubstr("latent attention")));
+  EXPECT_THAT(model(latent + R"(, "index_topk": 5000)").uncovered(),
+              ::testing::Contains(HasSubstr("index_topk is over 4096")));
   EXPECT_THAT(refusal([&] { model(R"("model_type": "deepseek_v3")"); }), HasSubstr("latent attention"));
 }
 

@@ -46,6 +46,7 @@ inline Lines kinds(const Workload& workload) {
     };
     std::string line =
         item["op"] == "fp4_gemv" ? fmt::format("gemv {}x{}", text("n"), text("k"))
+        : item["op"] == "top_k"  ? "top " + text("k")
         : item["op"] == "fp8_index"
             ? fmt::format("index {}x{} {}", text("heads"), text("depth"), text("layout"))
             : fmt::format("{}/{}x{} {}", text("heads"), text("kv_heads"), text("depth"), text("mask"));

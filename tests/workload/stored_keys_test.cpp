@@ -147,5 +147,15 @@ TEST(StoredKeys, ConfigsOfEveryFamilyStillApply) {
   expect_configs(kMerge, "h100", {{"", "family=merge"}});
 }
 
+TEST(StoredKeys, OfTopK) {
+  const Json top_k{{"op", "top_k"}, {"rows", 6}, {"keys", 5000}, {"k", 2000}};
+  expect_variants(top_k, {{"", "k<=2048"}, {R"("k": 1, "page": 64)", "k<=1024"}});
+  expect_variants(kIndexer, {{R"("top_k": 2048)", "e4m3 heads=64 depth=128 page=0 top_k<=2048"}});
+  expect_buckets(top_k, {{"", "rows=8 keys=8192"}, {R"("max_keys": 163840)", "rows=8 keys=262144"}});
+  expect_configs(
+      top_k, "h100",
+      {{"", "family=histogram alone=16 cluster=4 eager=1 few=128 items=32 prefetch=1 threads=512"}});
+}
+
 }  // namespace
 }  // namespace hotforge

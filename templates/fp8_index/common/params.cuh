@@ -46,6 +46,9 @@ struct IndexParams {
   /// The most keys that a sequence has room for.
   int capacity;
   int columns;
+  /// A call may take several launches. These count its tokens that others take, which offsets include.
+  int tokens_before;
+  int tokens_after;
   bool causal;
   bool relative;
   bool fill;
@@ -53,17 +56,23 @@ struct IndexParams {
   bool fill_padding;
 
   /// Whatever the device's arrays hold, these keep every access inside its tensor.
-  HF_INLINE int first_token(int sequence) const {
-    return token_offsets != nullptr ? clamped(token_offsets[sequence], 0, tokens) : sequence * tokens_each;
+  HF_INLINE int offset_of(int sequence) const {
+    const int all = tokens_before + tokens + tokens_after;
+    return (token_offsets != nullptr ? clamped(token_offsets[sequence], 0, all) : sequence * tokens_each) -
+           tokens_before;
   }
+  HF_INLINE int first_token(int sequence) const { return clamped(offset_of(sequence), 0, tokens); }
 
   HF_INLINE Sequence sequence(int index) const {
-    Sequence s{index, {first_token(index), first_token(index + 1)}, 0, capacity};
+    const int end = offset_of(index + 1);
+    Sequence s{index, {first_token(index), clamped(end, 0, tokens)}, 0, capacity};
     if (key_offsets != nullptr) {
       s.first_key = clamped(key_offsets[index], 0, capacity);
       s.keys = clamped(key_offsets[index + 1], s.first_key, capacity) - s.first_key;
     }
     if (key_lengths != nullptr) s.keys = clamped(key_lengths[index], 0, s.keys);
+    // Only the tokens of later launches see the last keys.
+    if (causal) s.keys -= clamped(end - tokens, 0, s.keys);
     return s;
   }
 

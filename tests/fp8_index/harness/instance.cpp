@@ -9,7 +9,8 @@
 #include <random>
 
 #include "base/tensor.h"
-#include "ops/fp8_index/operation.h"
+#include "ops/fp8_index/selection.h"
+#include "ops/top_k/operation.h"
 #include "templates/fp8_index/common/fill.cuh"
 #include "templates/fp8_index/scalar/scalar.cuh"
 #include "tests/fp8_index/harness/shares.h"
@@ -217,6 +218,72 @@ void IndexInstance::run(const Config& pins, Stream stream) {
   const Mirror mirror(arena_, stream);
   fp8_index(on_device(mirror), stream, {.pins = pins});
   mirror.download(out_memory_);
+}
+
+std::vector<int> IndexInstance::top_of_scores(int k, bool pool_rows) const {
+  std::vector<int> result(args_.q.shape[0] * k, -1);
+  for (int b = 0, token = 0; b < std::ssize(case_.queries); ++b) {
+    for (int i = 0; i < case_.queries[b]; ++i, ++token) {
+      std::vector<float> scores;
+      std::vector<int> columns;
+      for (int column = 0; column < args_.out.shape[1]; ++column) {
+        if (std::isnan(out(token, column))) continue;
+        scores.push_back(out(token, column));
+        columns.push_back(column);
+      }
+      const int start =
+          case_.ranges && case_.relative ? std::max(static_cast<int>(read(args_.key_starts, token)), 0) : 0;
+      const auto in_pool = [&](int key) {
+        const double page = read(args_.page_table, b * args_.page_table.strides[0] + key / case_.page);
+        return static_cast<int>(page) * case_.page + key % case_.page;
+      };
+      int* to = &result[std::size_t{1} * token * k];
+      for (const int best : topk::exact_top_k(scores, k))
+        *to++ = pool_rows ? in_pool(start + columns[best]) : columns[best];
+    }
+  }
+  return result;
+}
+
+std::vector<int> IndexInstance::top_on_host(int k, bool pool_rows, int tokens) const {
+  std::vector<int> result(args_.q.shape[0] * k, -2);
+  Fp8IndexArgs args = args_;
+  args.out = Tensor(result.data(), DType::i32, {args.q.shape[0], k});
+  args.top_k = k;
+  args.pool_rows = pool_rows;
+  const indexer::Call call = indexer::kOperation.check(args);
+  if (call.empty) return result;
+  std::vector<float> scratch(std::size_t{1} * tokens * (call.params.columns + 32));
+  indexer::for_each_turn(call, scratch, [&](const indexer::SelectionParams& turn) {
+    std::ranges::fill(scratch, kInfinity);
+    run_scalar<E4M3>(turn.index, 3);
+    for (int token = 0; token < turn.rows; ++token) {
+      const topk::Row row = turn.row(token);
+      const std::vector<int> best = topk::exact_top_k(std::span(row.scores, row.size), turn.k);
+      for (int i = 0; i < turn.k; ++i) {
+        int index[] = {i < std::ssize(best) ? best[i] : -1};
+        row.translate(index);
+        row.out[i] = index[0];
+      }
+    }
+  });
+  return result;
+}
+
+std::vector<int> IndexInstance::top(int k, bool pool_rows, const Config& pins, Stream stream) {
+  std::vector<int> result(args_.q.shape[0] * k);
+  const Mirror mirror(arena_, stream);
+  const driver::Buffer indices(4 * result.size());
+  driver::fill(indices.data(), 0x7F, indices.size(), stream);
+  Fp8IndexArgs args = on_device(mirror);
+  args.out = Tensor(indices.data(), DType::i32, {args.q.shape[0], k});
+  args.top_k = k;
+  args.pool_rows = pool_rows;
+  Fp8IndexArgs small = args;
+  small.max_seq_len = small.max_num_keys = 1;
+  prepare(small, {.pins = pins}).run(args, stream);
+  driver::download(result.data(), indices.data(), indices.size(), stream);
+  return result;
 }
 
 void IndexInstance::work_out_answer() {

@@ -53,6 +53,12 @@ class IndexInstance {
   /// RMS score.
   [[nodiscard]] std::string check(double tolerance);
 
+  /// What top_k should give, row by row, from the scores of the last run. Those must be whole and unfilled.
+  [[nodiscard]] std::vector<int> top_of_scores(int k, bool pool_rows) const;
+  /// What it does give: in turns of about so many tokens on the host, and in the smallest workspace on a GPU.
+  [[nodiscard]] std::vector<int> top_on_host(int k, bool pool_rows, int tokens) const;
+  [[nodiscard]] std::vector<int> top(int k, bool pool_rows, const Config& pins, Stream stream);
+
  private:
   void place_queries();
   void place_keys();

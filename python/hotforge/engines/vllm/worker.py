@@ -8,7 +8,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention, MMEncoderAttention
 
 from hotforge.engines.takeover import Takeover, gpu_obstacle
-from hotforge.engines.vllm import attention, indexer, logger, nvfp4
+from hotforge.engines.vllm import attention, indexer, logger, nvfp4, top_k
 
 
 def join(worker: Any, parts: frozenset[str]) -> None:
@@ -25,6 +25,7 @@ def join(worker: Any, parts: frozenset[str]) -> None:
     def prepare() -> None:
         if "indexer" in parts:
             indexer.offer(takeover, worker.vllm_config)
+            top_k.offer(takeover, worker.vllm_config)
         takeover.prepare()
 
     def finish() -> None:
