@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 
+from bench import top_k_draws
 from bench.trial import Case
 
 # Hidden size, intermediate size, heads, KV heads and depth.
@@ -130,4 +131,5 @@ KINDS: dict[str, tuple[Callable[[random.Random], Case], tuple[str, ...]]] = {
     "attention": (attention, ("fa3",)),
     "latent": (latent, ("fa3", "flashmla")),
     "nvfp4": (nvfp4, ("marlin", "cublas_bf16")),
+    "top_k": (top_k_draws.draw, ("vllm_topk",)),
 }

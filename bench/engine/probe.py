@@ -12,7 +12,10 @@ from bench.engine import shadow
 # By kernel name. The first match counts.
 _GROUPS = {
     "indexer": re.compile("mqa_logits|fp8_index"),
-    "attention": re.compile("FlashAttnFwd|prepare_varlen|unified_attention|reduce_segments|^attention_|merge_att|flash_mla|_mla_kernel"),
+    "top-k": re.compile("^top_k_|topKPerRow|(cooperative|persistent)_topk|FilteredTopK"),
+    "attention": re.compile(
+        "FlashAttnFwd|prepare_varlen|unified_attention|reduce_segments|^attention_|^latent_|merge_att|flash_mla|_mla_kernel"
+    ),
     "nvfp4": re.compile("Marlin|^fp4_"),
 }
 
