@@ -84,6 +84,9 @@ Config fitted(Config config, const AttentionProblem& problem, const Gpu& gpu, co
   return config;
 }
 
+// That a query reads, by the bound or by a window.
+std::int64_t most_keys(const Sizes& sizes) { return sizes.span != 0 ? std::min(sizes.span, sizes.keys) : sizes.keys; }
+
 // More heads make longer reads, but cut a long sequence into more parts, all of which one block merges. So
 // they suit short rows, large batches and short sequences.
 int default_heads(const AttentionProblem& problem) {
@@ -93,7 +96,8 @@ int default_heads(const AttentionProblem& problem) {
   const std::int64_t columns = v.batch_invariant ? 64 : sizes.batch * v.kv_heads;
   const bool few_rows = sizes.queries * v.group() <= 8;
   int bytes = columns >= 64 ? 512 : 0;
-  if (columns >= 512 && few_rows) bytes = columns >= 2048 && sizes.keys <= 2048 ? 4096 : 1024;
+  if (columns >= 512 && few_rows) bytes = columns >= 2048 ? 2048 : 1024;
+  if (columns >= 512 && few_rows && most_keys(sizes) <= (columns >= 2048 ? 2048 : 256)) bytes = 4096;
   int heads = 1;
   while (heads < 8 && v.kv_heads % (2 * heads) == 0 && heads * v.key_bytes() < bytes) heads *= 2;
   return heads;
@@ -116,13 +120,14 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   if (gpu.arch == 90 && gpu.cluster_blocks >= 8 && gpu.sms >= 64 && free_cuts &&
       sizes.batch * v.kv_heads <= 8 && sizes.keys <= 4096)
     add("balance=0 cluster=8 heads=1");
+  if (free_cuts && sizes.batch * v.kv_heads >= 512 && most_keys(sizes) <= 256 && !v.batch_invariant) add("partitions=1");
   add("");
   for (const int heads : {base.number("heads") / 2, base.number("heads") * 2}) {
     if (heads >= 1 && heads <= 8 && v.kv_heads % heads == 0) add(fmt::format("heads={}", heads));
   }
   add("warps=4 heads=1");
   add("stages=3");
-  if (free_cuts && sizes.keys <= 1024) add("partitions=1");
+  if (free_cuts && most_keys(sizes) <= 1024) add("partitions=1");
   return configs;
 }
 

@@ -12,6 +12,7 @@ struct Profile {
       : depth(std::max(problem.variant.depth, problem.variant.value_depth)),
         pack(best_pack(problem, 128, 2)),
         span(reach_of(problem.mask).span()),
+        narrow(problem.variant.e4m3_kv()),
         paged(problem.variant.page != 0),
         gathers(problem.variant.page % kLeastBox != 0) {
     const Sizes& sizes = problem.sizes;
@@ -21,6 +22,8 @@ struct Profile {
     const std::int64_t tiles = blocks * (problem.variant.heads / pack);
     waves = static_cast<double>(tiles) / gpu.sms;
     rows = sizes.queries * pack;
+    most_keys = sizes.keys;
+    decoding = sizes.queries <= kDecodeQueries;
     sliced = problem.variant.slice_depth() != problem.variant.value_depth;
     // A few unpaged sequences with as many queries each are taken to be alike. A cache's keys may be any
     // number.
@@ -38,6 +41,7 @@ struct Profile {
   int depth;
   int pack;
   int span;
+  bool narrow;
   bool paged;
   bool gathers;
   /// Whether the mask looks at single scores, which takes registers.
@@ -48,6 +52,8 @@ struct Profile {
   double waves;
   /// Of one sequence and one group of heads.
   std::int64_t rows;
+  std::int64_t most_keys;
+  bool decoding;
   bool sliced;
   /// Whether the batch needs the balanced scheduler, and whether that may have to cut work tiles.
   bool balances;
@@ -71,24 +77,27 @@ int tile_for_window(const Profile& profile, int bm) {
 }
 
 Config tiles_with_rows(Config config, const Profile& profile, int bm) {
-  const int bn = profile.span != 0 && profile.keys >= profile.span ? tile_for_window(profile, bm)
-                                                                   : widest_tile(profile, bm);
+  int bn = profile.span != 0 && profile.keys >= profile.span ? tile_for_window(profile, bm) : widest_tile(profile, bm);
+  bn = static_cast<int>(std::min<std::int64_t>(bn, std::max<std::int64_t>(profile.most_keys, 32)));
+  // Where memory is the limit, more stages keep more of it on its way.
+  const bool streams = profile.decoding && !profile.narrow && profile.depth > 64;
+  if (streams && profile.depth <= 128) bn = std::min(bn, bm == 64 ? 64 : 96);
   // Work tiles of a key tile or two pass faster than memory answers, so more of them must be on their way.
   const bool brief = profile.keys <= 2 * std::int64_t{bn};
-  return config.set("stages", brief ? 4 : 3).set("q_buffers", brief ? 4 : 2).set("bm", bm).set("bn", bn);
+  return config.set("stages", brief || streams ? 4 : 3).set("q_buffers", brief ? 4 : 2).set("bm", bm).set("bn", bn);
 }
 
 // Changes to the common settings, best guess first.
 std::vector<Config> ideas(const Config& common, const Profile& profile, bool asked_to_split) {
   const int most_rows = profile.depth <= 96 && !profile.intricate ? 192 : 128;
   // Where work tiles can be cut, a few tall ones fill the GPU too.
-  const bool few = profile.waves <= 1.5 && !(profile.cuts && profile.keys >= 2048);
+  const bool few = profile.waves <= 1.5 && !(profile.cuts && profile.keys > 4096);
   const int bm = profile.rows <= 64 || few ? 64 : profile.waves <= 4 || profile.rows <= 128 ? 128 : most_rows;
   Config usual = tiles_with_rows(common, profile, bm);
   if (asked_to_split) usual.set("split", 1);
 
   std::vector<Config> list{usual};
-  for (int rows = profile.waves <= 4 || profile.rows <= 128 ? 64 : 128; rows <= most_rows; rows += 64)
+  for (int rows = profile.waves <= 4 || profile.rows <= 128 || profile.balances ? 64 : 128; rows <= most_rows; rows += 64)
     list.push_back(tiles_with_rows(common, profile, rows));
   for (const int change : {32, 16, -16, -32})
     list.push_back(Config(usual).set("bn", usual.number("bn") + change));

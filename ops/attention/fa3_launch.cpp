@@ -74,7 +74,7 @@ class Fa3Launch {
         {.blocks = {blocks, 1, 1}, .threads = static_cast<u32>(layout_.threads()), .programmatic = true},
         stream, &params);
     if (settings_.split && schedule.parts != 1)
-      combine_.launch({.blocks = {slots(), 1, 1}, .threads = 32 * kCombiningWarps, .programmatic = true}, stream, &params);
+      combine_.launch({.blocks = {slots(), 1, 1}, .threads = 32 * kMergingWarps, .programmatic = true}, stream, &params);
   }
 
  private:

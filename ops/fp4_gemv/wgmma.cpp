@@ -17,7 +17,6 @@ const Setting kSettings[] = {
     {"bk",      &Settings::bk,      "64 128 256",           "128"},
     {"stages",  &Settings::stages,  {2, kMaxStages},        "3"},
     {"panels",  &Settings::panels,  "1 2 4",                "2"},
-    {"overlap", &Settings::overlap, {},                     "0"},
     {"cluster", &Settings::cluster, "1 2",                  "1"},
     {"band",    &Settings::band,    {1, 64},                "8", kHostOnly},
     {"splits",  &Settings::splits,  {0, gemm::kMaxSplits},  "0", kHostOnly},
@@ -47,19 +46,17 @@ std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& c
     return fmt::format("cluster is {}, and this context's SMs allow {}", s.cluster, gpu.cluster_blocks);
   if (s.width_step() % (8 * s.cluster) != 0) return fmt::format("bm is {}; that needs cluster=1", s.bm);
   if (s.panels * gemm::kPanel > s.bk) return fmt::format("panels is {}; use at most bk / 64", s.panels);
-  if (s.overlap && 2 * s.panels * gemm::kPanel > s.bk)
-    return fmt::format("panels is {}; with overlap=1 use at most bk / 128", s.panels);
   if (std::string reason = shared_memory_flaw(gpu, s.shared_bytes()); !reason.empty()) return reason;
-  return register_flaw(kBookkeeping + s.bm / 2 + (s.overlap ? 32 : 16) * s.panels, s.consumer_registers());
+  return register_flaw(kBookkeeping + s.bm / 2 + 16 * s.panels, s.consumer_registers());
 }
 
-// The tile's other settings: long rows of weights where tokens are few, and as many stages as fit.
+// The tile's other settings: long rows of weights where tokens are few, and up to five stages. More are slower.
 Config completed(Config config, const GemvProblem& problem, const Gpu& gpu, const Config& pins) {
   config = overlaid(config, pins);
   if (!check_values(kSettings, config).empty()) return config;
   config = overlaid(config.set("bk", config.number("bm") <= 64 ? 256 : 128), pins);
   if (!check_values(kSettings, config).empty()) return config;
-  config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2, 8));
+  config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2, 5));
   for (const int panels : {4, 2, 1}) {
     if (kWgmma.fits(problem, gpu, overlaid(config.set("panels", panels), pins))) break;
   }
@@ -81,7 +78,12 @@ std::vector<Config> candidates(const GemvProblem& problem, const Gpu& gpu, const
     return tiling_of(gpu, settings_of(config));
   });
   const Config best = configs.front();
-  if (problem.sizes.rows >= 128) configs.push_back(Config(best).set("splits", 1));
+  if (problem.sizes.rows >= 128) {
+    configs.push_back(Config(best).set("splits", 1));
+  } else {
+    for (const char* change : {"stages=3", "stages=4", "bn=128 panels=4 stages=4"})
+      configs.push_back(overlaid(best, Config(change)));
+  }
   return configs;
 }
 

@@ -22,8 +22,10 @@ std::string flaw(const LatentProblem& problem, const Gpu& gpu, const Config& con
   return shared_memory_flaw(gpu, s.shared_bytes(problem.variant.depth), s.blocks);
 }
 
-std::vector<Config> candidates(const LatentProblem& problem, const Gpu& /*gpu*/, const Config& /*pins*/) {
+std::vector<Config> candidates(const LatentProblem& problem, const Gpu& gpu, const Config& pins) {
   const int bm = problem.sizes.queries * problem.variant.heads > 16 ? 32 : 16;
+  // It is a rival to wgmma only on few rows, and only where tuning may change the bits.
+  if (gpu.arch == 90 && pins.empty() && (bm > 16 || problem.variant.batch_invariant)) return {};
   std::vector<Config> configs;
   for (const char* ring : {"stages=2 blocks=2", "stages=4", "stages=3", "stages=2"})
     configs.push_back(overlaid(defaults_of(kSettings).set("bm", bm), Config(ring)));
@@ -44,6 +46,7 @@ const hotforge::latent::LatentFamily hotforge::latent::kMma{
     .kernel = {"templates/latent_attention/sm80/kernel.cuh", "hotforge::latent::mma", "latent_mma"},
     .settings = mma::kSettings,
     .architectures = {"cp.async", 80},
+    .role = Role::rival,
     .candidates = mma::candidates,
     .flaw = mma::flaw,
     .source = write_combiner,

@@ -66,6 +66,12 @@ void write_case(const P& problem, Json& object) {
   write_batch(problem.batch, object);
 }
 
+// A prompt's rows come from L2, so their speed turns on the power that padding to 64 rows wastes.
+void reorder(const P& problem, std::vector<const LatentFamily*>& families) {
+  const Variant& v = problem.variant;
+  if (v.sparse && v.heads <= 16 && problem.sizes.batch > 128 && !v.batch_invariant) std::swap(families[0], families[1]);
+}
+
 const Result kOut{.shapes = {{{"q_rotary", -4}, {"q_rotary", -3}, {"q_rotary", -2}, {"q", -1}},
                              {{"q", -4}, {"q", -3}, {"q", -2}, {"v_depth"}}},
                   .dtype_keyword = "out_dtype"};
@@ -133,6 +139,7 @@ const Declared<P>& kOperation = declare<P>({
     .test_inputs = make_test_inputs,
     .read = read_case,
     .write = write_case,
+    .reorder = reorder,
 });
 // clang-format on
 

@@ -87,6 +87,8 @@ struct Blocks {
   /// That run at once.
   int count = 0;
   int least_share = 1;
+  /// In one TMA copy; 0 if it makes none.
+  int box_keys = 0;
 };
 
 /// The two halves of such a family: its kernel is followed by the one that merges parts.

@@ -10,7 +10,8 @@ namespace {
 // clang-format off
 const Setting kSettings[] = {
     {"stages",      &Settings::stages,      {2, kMaxStages}, "2"},
-    {"prefetch",    &Settings::prefetch,    {},              "1"},
+    {"tma",         &Settings::tma,         {},              "0"},
+    {"streaming",   &Settings::streaming,   {},              "0"},
     {"lag",         &Settings::lag,         {},              "1"},
     {"least_share", &Settings::least_share, {1, 64},         "1", kHostOnly},
 };
@@ -18,18 +19,24 @@ const Setting kSettings[] = {
 
 int shared_bytes(const Variant& v, const Config& config) { return Layout{v.depth, config.number("stages")}.total(); }
 
+bool can_use_tma(const Variant& v) { return !v.sparse && v.kv_dtype == v.dtype; }
+
 std::string flaw(const LatentProblem& problem, const Gpu& gpu, const Config& config) {
+  if (config.number("tma") != 0 && !can_use_tma(problem.variant)) return "tma=1 needs a 16-bit cache and no indices";
   return shared_memory_flaw(gpu, shared_bytes(problem.variant, config));
 }
 
 std::vector<Config> candidates(const LatentProblem& problem, const Gpu& /*gpu*/, const Config& /*pins*/) {
   const Variant& v = problem.variant;
   Config usual = defaults_of(kSettings);
-  // An 8-bit tile must land and be widened in the time of one, so its stage cannot be freed late.
-  const bool narrow = v.kv_dtype != v.dtype;
-  usual.set("stages", v.value_depth == 256 ? 4 : 2).set("prefetch", narrow ? 1 : 0).set("lag", narrow ? 0 : 1);
-  return {usual, Config(usual).set("prefetch", narrow ? 0 : 1), Config(usual).set("lag", narrow ? 1 : 0),
-          Config(usual).set("least_share", 2)};
+  usual.set("stages", v.value_depth == 256 ? 4 : 2).set("tma", can_use_tma(v) ? 1 : 0);
+  usual.set("streaming", can_use_tma(v) && problem.sizes.queries * v.heads <= kTiling.rows ? 1 : 0);
+  // An 8-bit tile must also be widened in the time of one, so its stage cannot be freed late.
+  usual.set("lag", v.kv_dtype == v.dtype ? 1 : 0);
+  const auto toggled = [&](const char* name) { return Config(usual).set(name, 1 - usual.number(name)); };
+  std::vector<Config> configs{usual, toggled("lag"), Config(usual).set("least_share", 2)};
+  if (can_use_tma(v)) configs.push_back(toggled("streaming"));
+  return configs;
 }
 
 void source(const LatentProblem& problem, const Gpu& gpu, const Config& config, SourceWriter& writer) {
@@ -43,7 +50,7 @@ void source(const LatentProblem& problem, const Gpu& gpu, const Config& config, 
 
 Launch<Call> load(const LatentProblem& problem, const Gpu& gpu, const Config& config, const driver::Module& module) {
   const Variant& v = problem.variant;
-  return launch_of(kWgmma, v, {kTiling, kBlockThreads, shared_bytes(v, config), gpu.sms, config.number("least_share")}, module);
+  return launch_of(kWgmma, v, {kTiling, kBlockThreads, shared_bytes(v, config), gpu.sms, config.number("least_share"), config.number("tma") * kBoxKeys}, module);
 }
 
 }  // namespace
@@ -54,6 +61,7 @@ const hotforge::latent::LatentFamily hotforge::latent::kWgmma{
     .kernel = {"templates/latent_attention/sm90/kernel.cuh", "hotforge::latent::wgmma", "latent_wgmma"},
     .settings = wgmma::kSettings,
     .architectures = {.feature = "wgmma", .least = 90, .and_later = false},
+    .role = Role::rival,
     .candidates = wgmma::candidates,
     .flaw = wgmma::flaw,
     .source = wgmma::source,

@@ -28,95 +28,125 @@ struct Destination {
   float factor;
 };
 
-/// `warps` warps, of any blocks, share the first `rows` rows of one set of parts. `kAtOnce` loads are on their
-/// way at a time.
-template <Slots kSlots, class Output, int kAtOnce>
+/// `warps` warps, of any blocks, share the first `rows` rows of one set of up to kMaxMergedParts parts.
+///
+/// Latency is the limit, so a lane always has 16 loads on their way: of few parts for many columns, or of many
+/// parts for one. Past 16 parts, a warp's quads take different parts of fewer rows.
+template <Slots kSlots, class Output>
 struct PartMerger {
-  /// Part i is `stride` floats after part i - 1, except that the first is at `first`.
-  const float* first;
-  const float* second;
+  /// In slots, part i is `stride` after part i - 1, except that part 0 is at `first`.
+  const float* partials;
+  int first;
+  int second;
   int stride;
   int parts;
   float c;
 
   /// finish(row, total, once) gives a row's Destination. `once` is true for one call of each row.
-  HF_INLINE void run(int rows, u32 warp, u32 warps, auto finish) {
+  HF_INLINE void run(u32 rows, u32 warp, u32 warps, auto finish) {
     // The compiler must know that the loops are uniform, or it compiles each shuffle twice.
     parts = ptx::uniform(parts);
     warps = ptx::uniform(warps);
-    const u32 groups = ptx::uniform(ceil_div<u32>(rows, 8));
-    const u32 step = clamped<u32>(warps / groups, 1, kSlots.sixteens());
+    const int bits = 32 - __clz(most(parts - 1, 1));
+    const Shape shape{least(bits, 4), most(bits - 4, 0)};
+    const u32 runs = ptx::uniform((rows - 1) >> (3 - shape.quad_bits)) + 1;
+    const u32 step = clamped<u32>(warps / runs, 1, ((kSlots.sixteens() - 1) >> (4 - shape.part_bits)) + 1);
 #pragma unroll 1
-    for (warp = ptx::uniform(warp); warp < groups * step; warp += warps) merge(warp % groups, warp / groups, step, finish);
+    for (warp = ptx::uniform(warp); warp < runs * step; warp += warps) merge(shape, warp % runs, warp / runs, step, finish);
   }
 
  private:
-  HF_INLINE const float* slot(int part) const { return part == 0 ? first : second + (part - 1) * stride; }
+  /// As powers of two: the parts that a lane loads, and the quads that share a row.
+  struct Shape {
+    int part_bits;
+    int quad_bits;
 
-  HF_INLINE float weight(float reference, float highest) const {
-    return ptx::exp2((reference - (highest == -kInfinity ? 0.0F : highest)) * c);
-  }
+    HF_INLINE int quad() const { return ptx::lane() / 4 & ((1 << quad_bits) - 1); }
+    HF_INLINE int part(int load) const { return 16 * quad() + (load & ((1 << part_bits) - 1)); }
+    HF_INLINE int sixteens() const { return 16 >> part_bits; }
 
-  /// A quad's lanes share the parts.
-  HF_INLINE RowTotal total_of(int row) const {
-    RowTotal all{-kInfinity, 0, -kInfinity};
-#pragma unroll 1
-    for (int sixteen = 0; sixteen < parts; sixteen += 16) {
-      const int part = sixteen + ptx::lane() % 4;
-      float4 totals[4];
-      float highest = all.reference;
+    HF_INLINE float over_quads(float value, auto join) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        totals[i] = __ldcg(reinterpret_cast<const float4*>(slot(least(part + 4 * i, parts - 1)) + kSlots.total(row)));
-        highest = fmaxf(highest, totals[i].x);
-        all.top = fmaxf(all.top, totals[i].z);
+      for (int bit = 0; bit < 3; ++bit) {
+        const float other = __shfl_xor_sync(ptx::kAllLanes, value, 4 << bit);
+        value = bit < quad_bits ? join(value, other) : value;
       }
-      all.sum *= weight(all.reference, highest);
-      all.reference = highest;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) all.sum += part + 4 * i < parts ? totals[i].y * weight(totals[i].x, highest) : 0.0F;
+      return value;
     }
-    const float highest = ptx::quad_max(all.reference);
-    return {highest, ptx::quad_sum(all.sum * weight(all.reference, highest)), ptx::quad_max(all.top)};
+    HF_INLINE float sum(float value) const { return over_quads(value, [](float a, float b) { return a + b; }); }
+    HF_INLINE float max(float value) const { return over_quads(value, [](float a, float b) { return fmaxf(a, b); }); }
+  };
+
+  HF_INLINE float4 load(int part, int offset) const {
+    const u32 slot = part == 0 ? first : second + (part - 1) * stride;
+    return __ldcg(reinterpret_cast<const float4*>(partials + (slot * kSlots.floats() + offset)));
   }
 
-  /// Goes through every `step`th 16 columns, and each one's parts, as one list.
-  HF_INLINE void merge(int group, int columns, int step, auto finish) const {
-    const int row = 8 * group + ptx::lane() / 4;
-    const bool once = columns == 0 && ptx::lane() % 4 == 0;
-    float highest = 0;
+  /// Lane t of a quad gets the weights of loads t, t + 4, t + 8 and t + 12.
+  HF_INLINE RowTotal total_of(Shape shape, int row, float (&weights)[4]) const {
+    float4 totals[4];
+    RowTotal all{-kInfinity, 0, -kInfinity};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int part = shape.part(4 * i + ptx::lane() % 4);
+      totals[i] = {-kInfinity, 0, -kInfinity, 0};
+      if (part < parts) totals[i] = load(part, kSlots.total(row));
+      all = {fmaxf(all.reference, totals[i].x), 0, fmaxf(all.top, totals[i].z)};
+    }
+    all.reference = shape.max(ptx::quad_max(all.reference));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      weights[i] = ptx::exp2((totals[i].x - (all.reference == -kInfinity ? 0.0F : all.reference)) * c);
+      all.sum += (4 * i + ptx::lane() % 4) >> shape.part_bits == 0 ? totals[i].y * weights[i] : 0.0F;
+    }
+    return {all.reference, shape.sum(ptx::quad_sum(all.sum)), shape.max(ptx::quad_max(all.top))};
+  }
+
+  /// For a run of rows, and every `step`th run of columns from `turn` on.
+  HF_INLINE void merge(Shape shape, int run, int turn, int step, auto finish) const {
+    const int row = (8 * run + ptx::lane() / 4) >> shape.quad_bits;
+    const int own = kSlots.values(row / 8, 0) + row % 8 * 16 + ptx::lane() % 4 * 4;
+    float weights[4];
     Destination to{};
-    float4 sum{};
-    int part = 0;
 #pragma unroll 1
-    for (bool begun = false; columns < kSlots.sixteens(); begun = true) {
-      float4 values[kAtOnce];
-      float references[kAtOnce];
+    for (int sixteen = turn * shape.sixteens(); sixteen < kSlots.sixteens(); sixteen += step * shape.sixteens()) {
+      // Otherwise each load's address is kept in registers between turns.
+      shape.part_bits = ptx::uniform(shape.part_bits);
+      float4 values[16]{};
 #pragma unroll
-      for (int i = 0, next = part, at = columns; i < kAtOnce; ++i) {
-        // Past the end it reads the last columns again.
-        const float* const from = slot(next);
-        values[i] = __ldcg(reinterpret_cast<const float4*>(from + kSlots.values(group, at)) + ptx::lane());
-        references[i] = __ldcg(from + kSlots.total(row));
-        next = next + 1 < parts ? next + 1 : 0;
-        at += next == 0 && at + step < kSlots.sixteens() ? step : 0;
+      for (int i = 0; i < 16; ++i) {
+        const int at = sixteen + (i >> shape.part_bits);
+        if (shape.part(i) < parts && at < kSlots.sixteens())
+          values[i] = load(shape.part(i), own + kSlots.values(0, at));
       }
-      if (!begun) {
-        const RowTotal total = total_of(row);
-        highest = total.reference;
-        to = finish(row, total, once);
+      if (sixteen == turn * shape.sixteens()) {
+        to = finish(row, total_of(shape, row, weights), turn == 0 && shape.quad() == 0 && ptx::lane() % 4 == 0);
+        if (shape.quad() != 0) to.row = nullptr;
+      }
+      float sums[8][4];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const float weight = __shfl_sync(ptx::kAllLanes, weights[i / 4], i % 4, 4);
+        const float four[4]{values[i].x, values[i].y, values[i].z, values[i].w};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i / 2][j] = i % 2 == 0 ? four[j] * weight : fmaf(four[j], weight, sums[i / 2][j]);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float own = weight(references[i], highest);
-        sum = {fmaf(values[i].x, own, sum.x), fmaf(values[i].y, own, sum.y), fmaf(values[i].z, own, sum.z),
-               fmaf(values[i].w, own, sum.w)};
-        if (++part < parts) continue;
-        store(to, 16 * columns, sum.x, sum.y);
-        store(to, 16 * columns + 8, sum.z, sum.w);
-        sum = {};
-        part = 0;
-        columns += step;
+      for (int bits = 2; bits <= 4; ++bits) {
+        if (bits > shape.part_bits) break;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          if (i < 64 >> bits) sums[i / 4][i % 4] = sums[i / 4 * 2][i % 4] + sums[i / 4 * 2 + 1][i % 4];
+        }
+      }
+      if (shape.quad_bits > 0) {
+        for (float& sum : sums[0]) sum = shape.sum(sum);
+      }
+#pragma unroll
+      for (int i = 0; i < least(8, kSlots.sixteens()); ++i) {
+        if (i >= shape.sixteens()) break;
+        store(to, 16 * (sixteen + i), sums[i][0], sums[i][1]);
+        store(to, 16 * (sixteen + i) + 8, sums[i][2], sums[i][3]);
       }
     }
   }

@@ -5,6 +5,10 @@
 
 namespace hotforge {
 
+constexpr int kMaxMergedParts = 128;
+/// In a block of a merging kernel.
+constexpr int kMergingWarps = 4;
+
 /// A row's weights are exp2(c * (score - reference)), for a c that its kernel knows.
 struct alignas(16) RowTotal {
   float reference;

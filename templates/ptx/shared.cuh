@@ -26,7 +26,7 @@ HF_INLINE void copy_async(u32 to, const void* from, bool present) {
                : "memory");
 }
 
-/// The same for 4 or 8 bytes, which must go through L1.
+/// The same through L1, which 4 or 8 bytes need.
 template <int kBytes>
 HF_INLINE void copy_async_small(u32 to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"

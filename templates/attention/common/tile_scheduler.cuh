@@ -17,7 +17,7 @@ class PrefillScheduler {
   /// Whether it is slow enough, or large enough, to be kept apart from the warp that loads K.
   static constexpr bool kWantsOwnWarp = false;
 
-  HF_INLINE PrefillScheduler(const AttentionParams& p, const Schedule& schedule, Notes /*notes*/)
+  HF_INLINE PrefillScheduler(const AttentionParams& p, const Schedule& schedule, Notes /*notes*/ = {})
       : p_(p), schedule_(schedule) {}
 
   /// False when the work has ended.

@@ -9,7 +9,7 @@
 namespace hotforge::attention::fa3 {
 
 template <class Whole, class T = Slice<Whole>>
-struct Combiner : LaunchBounds<32 * kCombiningWarps, 4> {
+struct Combiner : LaunchBounds<32 * kMergingWarps, 4> {
   HF_INLINE static void run(const Params& p) {
     ptx::let_next_kernel_start();
     ptx::wait_for_previous_kernel();
@@ -21,13 +21,12 @@ struct Combiner : LaunchBounds<32 * kCombiningWarps, 4> {
 
     const AttentionParams& a = p.attention;
     const float scale = scale_of<T>(a, work);
-    const float* const first = p.partials + work.first_slot * kSlots.floats();
-    PartMerger<kSlots, typename T::Output, 10> merger{first, first + kSlots.floats(), kSlots.floats(), work.parts,
-                                                           scale * kLog2E};
+    const auto first = static_cast<int>(work.first_slot);
+    PartMerger<kSlots, typename T::Output> merger{p.partials, first, first + 1, 1, work.parts, scale * kLog2E};
     const int last = work.queries - 1;
     const int rows = last / kLayout<T>.tokens * 64 + (last % kLayout<T>.tokens + 1) * T::kSettings.pack;
-    const int warp = work.part * kCombiningWarps + static_cast<int>(threadIdx.x / 32);
-    merger.run(rows, warp, work.parts * kCombiningWarps, [&](int index, RowTotal total, bool once) -> Destination {
+    const int warp = work.part * kMergingWarps + static_cast<int>(threadIdx.x / 32);
+    merger.run(rows, warp, work.parts * kMergingWarps, [&](int index, RowTotal total, bool once) -> Destination {
       const Row row = row_at<T>(index / 64, index % 64);
       if (row.token >= work.queries) return {};
       const int head = work.head + row.head;

@@ -22,11 +22,22 @@ class Consumer {
   /// the tensor cores never drain between work tiles.
   HF_INLINE void run() {
     if (index_ == Pipe::kConsumers - 1) pass_turn();
-    if (!Pipe::await_work(0)) return;
-    if constexpr (T::kSettings.chain) open_work();
 #pragma unroll 1
-    for (bool last = false; !last;) {
-      if constexpr (!T::kSettings.chain) open_work();
+    while (Pipe::await_work(count_)) {
+      if (has_no_rows()) {
+        pass_over_work();
+        continue;
+      }
+      open_work();
+      run_chain();
+      if constexpr (T::kSettings.chain && !kSkips) return;
+    }
+  }
+
+ private:
+  HF_INLINE void run_chain() {
+#pragma unroll 1
+    for (bool chained = true; chained;) {
       bool more = take_scores();
       start_softmax();
       // Whether the weights are a work tile's first, so that their product overwrites the output.
@@ -54,8 +65,7 @@ class Consumer {
       const Work& finished = work();
       if (!is_cut(finished)) finish(finished);
       await_stage(Pipe::control().v, v_);
-      if constexpr (T::kSettings.chain) last = !Pipe::await_work(count_);
-      const bool chained = T::kSettings.chain && !last;
+      chained = T::kSettings.chain && Pipe::await_work(count_) && !has_no_rows();
       if (chained) {
         begin_work();
 #pragma unroll
@@ -74,11 +84,9 @@ class Consumer {
         await_values();
       }
       store_work(finished);
-      if constexpr (!T::kSettings.chain) last = !Pipe::await_work(count_);
     }
   }
 
- private:
   using Pipe = Pipeline<T>;
   using KvRing = typename Pipe::KvRing;
   static constexpr SwizzledTile kQTile = kLayout<T>.q_tile;
@@ -88,6 +96,7 @@ class Consumer {
   static constexpr int kStepsPerQkStage = kLayout<T>.qk_stage_steps;
   static constexpr int kOutputColumns = round_up(T::kValueDepth, 16);
   static constexpr bool kTakesTurns = T::kSettings.pingpong && Pipe::kConsumers > 1;
+  static constexpr bool kSkips = T::kSettings.scheduler == Scheduler::balanced && Pipe::kConsumers > 1;
 
   // Ping-pong: consumers take turns to issue products, so that one's softmax runs under another's.
   HF_INLINE void take_turn() const {
@@ -115,6 +124,29 @@ class Consumer {
       scale_ = scale_of<T>(p_, work());
       descales_early_ = ptx::any(!descales_late<T>(work()));
     }
+  }
+
+  /// Of the next work tile, as beside a decoding sequence's few rows.
+  HF_INLINE bool has_no_rows() const {
+    return kSkips && ptx::any(index_ * kLayout<T>.tokens >= Pipe::work_at(count_).queries);
+  }
+
+  /// Only keeps in step with the other warps, which get the tensor cores to themselves.
+  HF_INLINE void pass_over_work() {
+    begin_work();
+#pragma unroll
+    for (int stage = 0; stage < T::kSettings.num_qk_stages; ++stage) await_q(stage);
+#pragma unroll 1
+    for (bool more = true; more; more = walk_.advance(p_, work())) {
+      Pipe::control().k.full[k_.stage()].wait(k_.phase());
+      release_stage(Pipe::control().k, k_);
+      take_turn();
+      pass_turn();
+      Pipe::control().v.full[v_.stage()].wait(v_.phase());
+      release_stage(Pipe::control().v, v_);
+    }
+    q_part(q_.stage()).done.arrive_as_warp();
+    staged_.advance();
   }
 
   HF_INLINE void await_q(int stage) { q_part(q_.stage()).full[stage].wait(q_.phase()); }

@@ -41,8 +41,6 @@ static_assert(kWorkSlots >= kMaxStages + kMaxQBuffers + 2);
 /// Room for the work tiles and barriers.
 constexpr int kControlBytes = 2176;
 constexpr int kMaxSharedBytes = 227 << 10;
-/// In a block of the combining kernel.
-constexpr int kCombiningWarps = 4;
 
 /// The rows of Q, K and one slice of V: their elements, and each one's bytes.
 struct Operands {

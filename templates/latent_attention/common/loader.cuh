@@ -54,20 +54,8 @@ class Loader {
     return __ballot_sync(ptx::kAllLanes, place.page < p.pages && ptx::lane() < kOwnKeys);
   }
 
-  /// Brings the warp's rows into L2.
-  HF_INLINE static void prefetch(const Params& p, Place place) {
-    constexpr int kBytes = kScaled<T> ? 656 : T::kDepth * sizeof(typename T::KvElement);
-    const char* const row = row_at(p.cache.latent, place);
-    const int bytes = p.cache.rotary.data - p.cache.latent.data < kBytes ? kBytes : 0;
-#pragma unroll
-    for (int first = 0; first < kBytes; first += 32 / kOwnKeys * 128) {
-      const int byte = first + ptx::lane() / kOwnKeys * 128;
-      if (byte < bytes && place.page < p.pages) ptx::prefetch_l2(row + byte);
-    }
-  }
-
-  /// Starts copying the latent columns from kFirst to kEnd into the tile at `offset`. With the first go the
-  /// rotary part, and any scales, of 16 bytes a key at `scales`. A lane's 8-bit values land where it will put
+  /// Starts copying the latent columns from kFirst to kEnd into the tile at `offset`. Their scales go to `scales`, which has 16 bytes a key, and with
+  /// the first goes the rotary part. A lane's 8-bit values land where it will put
   /// some of their widened forms.
   template <int kFirst, int kEnd>
   HF_INLINE void copy(const Params& p, Place own, int offset, int scales) const {
@@ -88,9 +76,13 @@ class Loader {
 #pragma unroll
       for (int column = kFirst; column < kEnd; column += kScaledTogether)
         ptx::copy_async(ptx::address_at(offset + landing(row) + kTile.bytes(2 * column)), latent + column + 16 * piece, present);
-      if constexpr (kFirst == 0 && kScaled<T>) {
-        ptx::copy_async(to + kRotaryAt, rotary + 16 * piece, present);
-        if (piece == 0) ptx::copy_async(ptx::address_at(scales + 16 * row), latent + T::kValueDepth, present);
+      if constexpr (kScaled<T>) {
+        constexpr int kScalesAt = 4 * kFirst / kScaledTogether;
+        if (kFirst == 0) ptx::copy_async(to + kRotaryAt, rotary + 16 * piece, present);
+        if (piece == 0) {
+          ptx::copy_async_small<4 * (kEnd - kFirst) / kScaledTogether>(ptx::address_at(scales + 16 * row + kScalesAt),
+                                                                       latent + T::kValueDepth + kScalesAt, present);
+        }
       } else if (kFirst == 0 && 8 * piece < kRotaryDepth<T>) {
         ptx::copy_async_small<8>(to + kRotaryAt, rotary + 8 * piece, present);
       }

@@ -46,8 +46,8 @@ struct QueryRows {
   }
 };
 
-/// What a block tells the combining kernel: its first rows went on from an earlier block's. 0 parts if not.
-struct alignas(16) Continuation {
+/// What a slot holds. It has 0 parts if the slot is unused.
+struct alignas(16) Cut {
   QueryRows rows;
   int part;
   int parts;
@@ -61,6 +61,9 @@ struct Sharing {
 };
 
 struct Params {
+  /// For the wgmma family: the cache's two parts, as (column, key, page).
+  TensorMap maps[2];
+  bool has_maps;
   SplitRows q;
   /// [page, key].
   SplitRows cache;
@@ -86,8 +89,8 @@ struct Params {
 
   /// A team's blocks take neighbouring rows against the same keys, at the same time. They are a row of the grid.
   Sharing sharing;
-  /// One for each block, and two slots for each block.
-  Continuation* continuations;
+  /// For each slot.
+  Cut* cuts;
   float* partials;
 };
 

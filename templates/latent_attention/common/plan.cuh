@@ -5,6 +5,7 @@
 // parts of items that are cut: one that it continues, and one that it begins.
 #pragma once
 
+#include "templates/common/slots.cuh"
 #include "templates/latent_attention/common/params.cuh"
 
 namespace hotforge::latent {
@@ -44,10 +45,11 @@ struct Plan {
 
   /// `tiles` is the sum over all items, and `longest` the most in one.
   HF_INLINE static Plan of(u32 items, u32 tiles, u32 longest, const Sharing& s) {
-    const Plan any{most(s.teams.ceiling(tiles + items * kCharge), s.least_share.value), kCharge};
+    const u32 least_share = most(s.least_share.value, ceil_div<u32>(longest, kMaxMergedParts - 1));
+    const Plan any{most(s.teams.ceiling(tiles + items * kCharge), least_share), kCharge};
     if (items == 0 || tiles != u64{items} * longest) return any;
     // Items that are alike can be cut alike, or not at all, for the price of a few idle teams.
-    const u32 parts = clamped(s.teams.value / items, 1U, s.least_share.ceiling(longest));
+    const u32 parts = clamped(s.teams.value / items, 1U, least<u32>(s.least_share.ceiling(longest), kMaxMergedParts));
     const u32 each = s.teams.ceiling(items);
     const u32 part_tiles = ceil_div(longest, parts);
     const Plan even{each * part_tiles, parts * part_tiles - longest};
@@ -69,7 +71,7 @@ struct Plan {
   }
 };
 
-/// In a block of the combining kernel.
-constexpr int kCombiningWarps = 16;
+/// The merging kernel has so many blocks for each slot.
+constexpr int kMergingBlocks = 2;
 
 }  // namespace hotforge::latent

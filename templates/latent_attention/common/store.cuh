@@ -9,20 +9,17 @@ namespace hotforge::latent {
 HF_INLINE int own_block() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
 
 /// A block has a slot for the part that it continues, and one for that which it begins.
-template <Slots kSlots>
-HF_INLINE float* slot_of(const Params& p, int block, int part) {
-  return p.partials + (2 * block + (part == 0 ? 1 : 0)) * kSlots.floats();
-}
+HF_INLINE int slot_of(int block, int part) { return 2 * block + (part == 0 ? 1 : 0); }
 
-/// One thread of the block calls this before it stores anything.
+/// One thread of the block calls this first, and note_cut() for each segment.
 template <class T>
-HF_INLINE void clear_continuation(const Params& p) {
-  if constexpr (!T::kBatchInvariant) p.continuations[own_block()].parts = 0;
+HF_INLINE void clear_cuts(const Params& p) {
+  if constexpr (!T::kBatchInvariant) p.cuts[slot_of(own_block(), 0)].parts = p.cuts[slot_of(own_block(), 1)].parts = 0;
 }
 
-/// The same thread calls this for each segment.
-HF_INLINE void note_continuation(const Params& p, const Segment& segment) {
-  if (segment.part.index > 0) p.continuations[own_block()] = {segment.rows, segment.part.index, segment.part.count};
+HF_INLINE void note_cut(const Params& p, const Segment& segment) {
+  const Part& part = segment.part;
+  if (part.count > 1) p.cuts[slot_of(own_block(), part.index)] = {segment.rows, part.index, part.count};
 }
 
 /// Adds the sink, writes the row's LSE and top score if `once`, and gives the factor of its values.
@@ -72,7 +69,7 @@ HF_INLINE void store_rows(const Params& p, const Segment& segment, int row, int 
 #pragma unroll 1
   for (const int end = row + 16; ptx::any(row < least(end, segment.rows.count)); row += 8, total = second, shift_rows(sums)) {
     if (!T::kBatchInvariant && ptx::any(segment.part.count > 1)) {
-      float* const slot = slot_of<kSlots>(p, own_block(), segment.part.index);
+      float* const slot = p.partials + slot_of(own_block(), segment.part.index) * kSlots.floats();
       store_part<kSlots>(slot, row, column, sums, 0);
       if (column == 0) store_total<kSlots>(slot, row, total);
       continue;

@@ -20,11 +20,11 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
   HF_INLINE static void run(const Params& p) {
     ptx::let_next_kernel_start();
     ptx::wait_for_previous_kernel();
-    if (threadIdx.x == 0) clear_continuation<T>(p);
+    if (threadIdx.x == 0) clear_cuts<T>(p);
     Walk<T, kSettings.tiling()> walk(p);
 #pragma unroll 1
     for (Segment segment; walk.next(p, segment);) {
-      if (threadIdx.x == 0) note_continuation(p, segment);
+      if (threadIdx.x == 0) note_cut(p, segment);
       attend(p, segment);
     }
   }

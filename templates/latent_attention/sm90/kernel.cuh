@@ -88,31 +88,35 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
   }
 
   HF_INLINE static void produce(const Params& p, int warp) {
-    if (threadIdx.x == 0) clear_continuation<T>(p);
+    if (threadIdx.x == 0) clear_cuts<T>(p);
     Walk<T, kTiling> walk(p);
     const Load loader(warp);
-    Segment segment{};
-    typename Load::Found found{};
     Ring ring;
-    u32 begun = 0;
-    // Each turn looks up one tile's keys, and copies the tile before it.
 #pragma unroll 1
-    for (int tile = -1; tile < 0 || segment.rows.count != 0;) {
-      const Place place = Load::place(p, found);
-      const bool copies = tile >= 0;
-      const bool ends = ++tile == segment.part.end_tile;
-      if (ends) {
-        if (!walk.next(p, segment)) segment = {};
-        tile = segment.part.first_tile;
+    for (u32 begun = 0;; ++begun) {
+      Segment segment;
+      if (!walk.next(p, segment)) segment = {};
+      const Part& part = segment.part;
+      typename Load::Found found = loader.look_up(p, segment, part.first_tile);
+      begin_segment(p, segment, warp, begun);
+      if (segment.rows.count == 0) break;
+      // An 8-bit half is widened a turn after it was copied, just before the same half of the next tile is.
+      Ring landing;
+#pragma unroll 1
+      for (int tile = part.first_tile; tile < part.end_tile + (kNarrow<T> ? 1 : 0); ++tile) {
+        const Place place = Load::place(p, found);
+        found = loader.look_up(p, segment, tile + 1);
+        const bool widens = kNarrow<T> && tile > part.first_tile;
+        const bool copies = tile < part.end_tile;
+        if (widens) widen_half<0>(loader, landing);
+        if (copies) copy_half<0>(p, loader, warp, place, ring);
+        if (kNarrow<T>) ptx::commit_copies();
+        if (widens) widen_half<kHalf>(loader, landing);
+        if (copies) copy_half<kHalf>(p, loader, warp, place, ring);
+        if (kNarrow<T>) ptx::commit_copies();
+        landing = ring;
+        if (copies) ring.advance();
       }
-      found = loader.look_up(p, segment, tile);
-      if (copies) {
-        load_tile(p, loader, warp, place, ring, [&] {
-          if constexpr (kSettings.prefetch) Load::prefetch(p, Load::place(p, found));
-        });
-        ring.advance();
-      }
-      if (ends) begin_segment(p, segment, warp, begun++);
     }
     ptx::finish_copies();
   }
@@ -122,7 +126,7 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
     const QueryRows& rows = segment.rows;
     if (threadIdx.x == 0) {
       control().segments[begun % 2] = segment;
-      note_continuation(p, segment);
+      note_cut(p, segment);
     }
     // Rows that no segment has had are zeroed, so that they cost the least power.
     const int end = begun == 0 && rows.count != 0 ? kTiling.rows : rows.count;
@@ -136,37 +140,52 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
     publish_copies(control().q);
   }
 
-  HF_INLINE static void load_tile(const Params& p, const Load& loader, int warp, Place place, Ring ring, auto meanwhile) {
-    Channel& left = control().left[ring.stage()];
-    Channel& right = control().right[ring.stage()];
+  HF_INLINE static Channel& half_from(int column, Ring ring) {
+    return (column == 0 ? control().left : control().right)[ring.stage()];
+  }
+
+  template <int kFirst>
+  HF_INLINE static void copy_half(const Params& p, const Load& loader, int warp, Place place, Ring ring) {
+    Channel& half = half_from(kFirst, ring);
     const u32 present = Load::present(p, place);
-    left.empty.wait(ring.phase() ^ 1);
-    loader.template copy<0, kHalf>(p, place, stage_at(ring), kLayout.scales());
-    if (ptx::lane() == 0) reinterpret_cast<u16*>(&control().present[ring.stage()])[warp] = present;
-    kNarrow<T> ? ptx::commit_copies() : publish_copies(left);
-    right.empty.wait(ring.phase() ^ 1);
-    loader.template copy<kHalf, 2 * kHalf>(p, place, stage_at(ring), kLayout.scales());
-    kNarrow<T> ? ptx::commit_copies() : publish_copies(right);
-    meanwhile();
-    if constexpr (kNarrow<T>) {
-      ptx::wait_copies<1>();
-      loader.template widen<0, kHalf>(stage_at(ring), kLayout.scales());
-      publish_stores(left);
-      ptx::wait_copies<0>();
-      loader.template widen<kHalf, 2 * kHalf>(stage_at(ring), kLayout.scales());
-      publish_stores(right);
+    half.empty.wait(ring.phase() ^ 1);
+    if (kFirst == 0 && ptx::lane() == 0) reinterpret_cast<u16*>(&control().present[ring.stage()])[warp] = present;
+    if (kSettings.tma && p.has_maps && present == (1U << kBoxKeys) - 1) {
+      half.full.arrive_after_copies();
+      copy_boxes<kFirst>(p, {ptx::uniform(place.page), ptx::uniform(place.key)}, stage_at(ring) + warp * kBoxKeys * kTile.width, half.full);
+    } else {
+      loader.template copy<kFirst, kFirst + kHalf>(p, place, stage_at(ring), kLayout.scales());
+      if (!kNarrow<T>) publish_copies(half);
     }
+  }
+
+  template <int kFirst>
+  HF_INLINE static void copy_boxes(const Params& p, Place place, int offset, ptx::Barrier& full) {
+    constexpr bool kRotary = kFirst == 0 && kRotaryDepth<T> > 0;
+    const u64 policy = ptx::l2_policy(kSettings.streaming);
+    const auto copy = [&](const TensorMap& map, int column, int to) {
+      ptx::tma_load_rows(ptx::address_at(offset + kTile.bytes(2 * to)), map, full, place.key, place.page, policy, column);
+    };
+    __syncwarp();
+    if (!ptx::elect()) return;
+    full.arrive_expecting((kHalf / 64 + (kRotary ? 1 : 0)) * kBoxKeys * kTile.width);
+#pragma unroll
+    for (int column = kFirst; column < kFirst + kHalf; column += 64) copy(p.maps[0], column, column);
+    if constexpr (kRotary) copy(p.maps[1], 0, T::kValueDepth);
+  }
+
+  template <int kFirst>
+  HF_INLINE static void widen_half(const Load& loader, Ring ring) {
+    ptx::wait_copies<1>();
+    loader.template widen<kFirst, kFirst + kHalf>(stage_at(ring), kLayout.scales());
+    ptx::fence_async_proxy();
+    __syncwarp();
+    half_from(kFirst, ring).full.arrive_as_warp();
   }
 
   HF_INLINE static void publish_copies(Channel& channel) {
     __syncwarp();
     channel.full.arrive_after_copies();
-    channel.full.arrive_as_warp();
-  }
-
-  HF_INLINE static void publish_stores(Channel& channel) {
-    ptx::fence_async_proxy();
-    __syncwarp();
     channel.full.arrive_as_warp();
   }
 
@@ -208,7 +227,7 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
         }
         if (!first) rescale(output, factors);
         add_values(output, weights, ring, scoring ? 0 : kHalf, first);
-        (scoring ? control().left : control().right)[ring.stage()].empty.arrive_as_warp();
+        half_from(scoring ? 0 : kHalf, ring).empty.arrive_as_warp();
       }
       store_rows<T, kSlots<T>>(p, segment, own_row(), scoring ? 0 : kHalf, output, softmax.total(0), softmax.total(1));
     }

@@ -8,14 +8,18 @@ namespace hotforge::latent::wgmma {
 
 constexpr Tiling kTiling{64, 64};
 constexpr SwizzledTile kTile{64, 128};
+/// The keys of one loading warp, and of one TMA copy.
+constexpr int kBoxKeys = 16;
 constexpr int kMaxStages = 4;
 constexpr int kBlockThreads = 384;
 constexpr int kControlBytes = 2048;
 
 struct Settings {
   int stages;
-  /// Whether each tile is brought into L2 while the one before it is copied.
-  bool prefetch;
+  /// Whether runs of 16 keys are copied by TMA, where the pages allow it.
+  bool tma;
+  /// Whether L2 drops them first.
+  bool streaming;
   /// Whether the second consumer multiplies during the next softmax, and not at once.
   bool lag;
   int least_share;

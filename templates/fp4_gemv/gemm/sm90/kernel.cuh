@@ -1,7 +1,8 @@
 // The wgmma family: decoded weights are wgmma's A, from registers, and tokens are the columns of B.
 //
 // A producer warpgroup fills a ring of stages. Each consumer warpgroup has 64 rows of weights and all of the
-// tile's tokens. One consumer's decoding runs under the others' products and, with `overlap`, under its own.
+// tile's tokens. It decodes and multiplies in turn, so one consumer's decoding runs under the others'
+// products.
 #pragma once
 
 #include "templates/fp4_gemv/gemm/copy.cuh"
@@ -41,10 +42,6 @@ struct Kernel : LaunchBounds<kSettings.threads(), 1> {
   static constexpr int kWarps = 4 * kSettings.consumers();
   static constexpr int kSteps = 4 * kSettings.panels;
   static constexpr bool kCodesByTma = T::kK % 32 == 0;
-  static constexpr int kBatches = kStage.depth / gemm::kPanel / kSettings.panels;
-  using Strip = gemm::StripDecoder<typename T::Element, kStage>;
-  /// A batch of decoded panels.
-  using Weights = u32[4 * kSteps];
   using Sums = gemm::Sums<T, 1, kSettings.bm, kWarps * kCluster>;
 
   HF_INLINE static ptx::Barrier& full(u32 stage) {
@@ -118,16 +115,26 @@ struct Kernel : LaunchBounds<kSettings.threads(), 1> {
   }
 
   HF_INLINE static void consume(const Params& p, int warp) {
-    const Strip strip(warp * gemm::kStripRows);
+    const gemm::StripDecoder<typename T::Element, kStage> strip(warp * gemm::kStripRows);
     Ring ring;
 #pragma unroll 1
     for (gemm::Walk walk(p.schedule, worker()); !walk.done(p.schedule);) {
       const gemm::Segment segment = walk.next(p.schedule);
       Sums sums{};
-      if constexpr (kSettings.overlap) {
-        sum_overlapped(sums, strip, ring, segment.end_step - segment.first_step, p.schedule.width);
-      } else {
-        sum_in_turn(sums, strip, ring, segment.end_step - segment.first_step, p.schedule.width);
+#pragma unroll 1
+      for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
+        const int offset = static_cast<int>(ring.stage()) * kStage.bytes();
+        full(ring.stage()).wait(ring.phase());
+#pragma unroll
+        for (int first = 0; first < kStage.depth / gemm::kPanel; first += kSettings.panels) {
+          u32 a[4 * kSteps];
+#pragma unroll
+          for (int i = 0; i < kSettings.panels; ++i) strip.decode(a + 16 * i, offset, first + i);
+          ptx::pin(a);
+          multiply(sums.d[0], a, ptx::address_at(offset) + first * kStage.activations().panel_bytes(),
+                   p.schedule.width);
+        }
+        release(ring.stage());
       }
       const gemm::TilePlace place = p.schedule.place(segment.tile);
       sums.finish(p, segment, rank() * kWarps + warp, first_row(place) + warp * gemm::kStripRows,
@@ -135,67 +142,19 @@ struct Kernel : LaunchBounds<kSettings.threads(), 1> {
     }
   }
 
-  HF_INLINE static void sum_in_turn(Sums& sums, const Strip& strip, Ring& ring, int steps, int width) {
-#pragma unroll 1
-    for (; steps > 0; --steps, ring.advance()) {
-      full(ring.stage()).wait(ring.phase());
-#pragma unroll
-      for (int batch = 0; batch < kBatches; ++batch) {
-        Weights a;
-        decode(a, strip, ring, batch);
-        multiply(sums.d[0], a, ring, batch, width, [] {});
-      }
-      release(ring.stage());
-    }
-  }
-
-  /// Each batch is decoded while the one before it is multiplied.
-  HF_INLINE static void sum_overlapped(Sums& sums, const Strip& strip, Ring& ring, int steps, int width) {
-    Weights a[2];
-    full(ring.stage()).wait(ring.phase());
-    decode(a[0], strip, ring, 0);
-#pragma unroll 1
-    for (; steps > 0; --steps, ring.advance()) {
-#pragma unroll
-      for (int batch = 0; batch < kBatches; ++batch) {
-        // The last step decodes its own stage again, for nothing.
-        Ring next = ring;
-        if (batch + 1 == kBatches && steps > 1) next.advance();
-        multiply(sums.d[0], a[batch % 2], ring, batch, width, [&] {
-          if (batch + 1 == kBatches) full(next.stage()).wait(next.phase());
-          decode(a[1 - batch % 2], strip, next, (batch + 1) % kBatches);
-          // This returns at once. Without it, ptxas would wait for the products before it decodes.
-          full(ring.stage()).wait(ring.phase());
-        });
-      }
-      release(ring.stage());
-    }
-  }
-
-  HF_INLINE static void decode(Weights& a, const Strip& strip, Ring ring, int batch) {
-#pragma unroll
-    for (int i = 0; i < kSettings.panels; ++i)
-      strip.decode(a + 16 * i, static_cast<int>(ring.stage()) * kStage.bytes(), batch * kSettings.panels + i);
-    ptx::pin(a);
-  }
-
   /// wgmma's width is part of the instruction, so each has its own.
   template <int kNarrowing = 0>
-  HF_INLINE static void multiply(float (&d)[kSettings.bm / 2], const Weights& a, Ring ring, int batch, int width,
-                                 auto meanwhile) {
+  HF_INLINE static void multiply(float (&d)[kSettings.bm / 2], const u32* a, u32 activations, int width) {
     constexpr int kWidth = kSettings.bm - kNarrowing * kSettings.width_step();
     if constexpr (kNarrowing + 1 < kSettings.widths()) {
-      if (width != kWidth) return multiply<kNarrowing + 1>(d, a, ring, batch, width, meanwhile);
+      if (width != kWidth) return multiply<kNarrowing + 1>(d, a, activations, width);
     }
-    const u32 activations = ptx::address_at(ring.stage() * kStage.bytes()) +
-                            batch * kSettings.panels * kStage.activations().panel_bytes();
     auto& used = reinterpret_cast<float(&)[kWidth / 2]>(d);
     ptx::pin(used);
     ptx::wgmma_fence();
     ptx::WgmmaRun<typename T::Element, kWidth, kSteps>::from_registers(
         used, a, [&](int step) { return kStage.activations().k_major(activations, step); }, true);
     ptx::wgmma_commit();
-    meanwhile();
     ptx::wgmma_wait<0>();
     ptx::pin(used);
   }

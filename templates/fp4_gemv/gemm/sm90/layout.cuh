@@ -16,7 +16,6 @@ struct Settings {
   int stages;
   /// Panels that a warpgroup decodes before it multiplies them.
   int panels;
-  bool overlap;
   /// Blocks that share their activations, by multicast.
   int cluster;
   int band;
