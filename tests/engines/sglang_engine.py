@@ -27,7 +27,6 @@ from sglang.srt.model_executor import forward_batch_info, forward_context
 from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 from sglang.srt.model_loader import loader
 from sglang.srt.models import utils as model_utils
-from sglang.srt.speculative import eagle_utils
 from sglang.version import __version__
 
 from hotforge.compat.flash_attn import flash_attn_with_kvcache
@@ -73,11 +72,13 @@ def _avoid_compiled_code():
         module.get_scheduler_metadata = lambda batch_size, **sizes: torch.zeros(batch_size, dtype=torch.int32)
     if OLD:
         from sglang.srt.layers.utils.multi_platform import MultiPlatformOp
+        from sglang.srt.speculative import eagle_utils as trees
 
         MultiPlatformOp.dispatch_forward = lambda self: self.forward_native
         utils.common.get_nvgpu_memory_capacity = lambda: 80 << 10
     else:
         from sglang.kernels.fused_op import BaseFusedOp
+        from sglang.kernels.ops.speculative import spec_tree as trees
         from sglang.srt.layers.dual_gemm import DualGemm
 
         BaseFusedOp._resolve_forward_method = lambda self: self.forward_native
@@ -86,7 +87,7 @@ def _avoid_compiled_code():
     model_utils.can_use_fused_inplace_qknorm = memory_pool.can_use_store_cache = lambda *arguments: False
     forward_batch_info.clamp_position = lambda lengths: (lengths - 1).clamp(min=0).long()
     # Intel's GPUs check drafts in Triton.
-    eagle_utils._is_cuda, eagle_utils._is_xpu = False, True
+    trees._is_cuda, trees._is_xpu = False, True
     FullCudaGraphBackend.capture_one = _capture
 
 
