@@ -47,7 +47,7 @@ def write(convention: str, layers: int, folder: Path) -> None:
         "lm_head.weight": torch.randn(_VOCABULARY, _HIDDEN) * 2 / _HIDDEN**0.5,
         "model.norm.weight": torch.ones(_HIDDEN),
     }
-    quantised = {}
+    quantised: dict[str, torch.Tensor] = {}
     for layer in (f"model.layers.{index}" for index in range(layers)):
         tensors |= {
             f"{layer}.{name}_layernorm.weight": torch.ones(_HIDDEN) for name in ("input", "post_attention")
