@@ -19,7 +19,7 @@ def selected_scores(scores: Tensor, starts: Tensor | None, indices: Tensor) -> T
 def compare_rows(
     compare: Compare, scores: Tensor, starts: Tensor | None, ours: Tensor, stock: Tensor
 ) -> None:
-    """A worse score, other padding or a repeated index is an infinite error. A better score counts by its size."""
+    """A worse score, other padding or a repeat is an infinite error. A better score counts by its size."""
     mine, theirs = (selected_scores(scores, starts, each) for each in (ours, stock))
     repeats = ((ours[:, 1:] <= ours[:, :-1]) & (ours[:, 1:] >= 0)).any(1)
     wrong = (repeats | (mine < theirs).any(1) | ((ours < 0).sum(1) != (stock < 0).sum(1)))[:, None]

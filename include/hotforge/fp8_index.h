@@ -58,15 +58,13 @@ struct Fp8IndexArgs {
   /// All of it is written. The scores pass through a workspace of at most 256 MiB, and a token's keys after
   /// its first `max_num_keys` are not scored.
   int top_k = 0;
-  /// With `top_k` and `page_table`: each of those keys is named by its row of the pool, page * page size +
-  /// offset.
+  /// With `top_k` and `page_table`: keys are named by their rows of the pool, page * page size + offset.
   bool pool_rows = false;
 };
 
 using Fp8IndexPlan = PlanFor<Fp8IndexArgs>;
 
-/// Scores on `stream`, in one launch; with `top_k`, in two for each workspace of scores. Compiles on first
-/// use.
+/// Scores on `stream`, in one launch, or with `top_k` in two for each turn. Compiles on first use.
 HOTFORGE_API void fp8_index(const Fp8IndexArgs& args, Stream stream = nullptr,
                             const CallOptions& options = {});
 

@@ -56,8 +56,7 @@ struct Scale {
     return clamped(4 * quotient(static_cast<float>(k), static_cast<float>(count)) - 1, 0.0625F, 2.0F);
   }
 
-  /// From two scores of a sample, near its 60th and 93rd percentiles. Their distance is the unit of the
-  /// margin.
+  /// From two scores of a sample, near its 60th and 93rd percentiles. Their distance is the margin's unit.
   HF_INLINE static Scale around(float middle, float high, float below) {
     const float spread = high > middle ? high - middle : middle != 0 ? fabsf(middle) / 16 : 1;
     const float factor = quotient(1, (below + 3.25F) * spread);

@@ -126,9 +126,8 @@ class Selection {
     if (cut.count != wanted && !is_crowded(cut, wanted)) {
       const Span span = shared().progress.span;
       const auto index_of = [&](int bit) { return index_at(span, M::thread() * kItems + bit); };
-      split = {split.taken | team.winners(M::global(shared().progress.row.scores), split.open, cut.count,
-                                          wanted, index_of),
-               0};
+      const float* const scores = M::global(shared().progress.row.scores);
+      split = {split.taken | team.winners(scores, split.open, cut.count, wanted, index_of), 0};
     }
     return list(team, split, wanted);
   }

@@ -148,8 +148,7 @@ class Team {
     return sum;
   }
 
-  /// Each lane's sum of a word over the cluster. A warp reads each block, so that all reads are in flight at
-  /// once.
+  /// Each lane's sum of a word over the cluster. A warp reads each block, so that the reads overlap.
   HF_INLINE static u32 over_blocks(u32* own, u32* zeros) {
     if (warp() < kBlocks) {
       u32 sum = 0;
