@@ -13,7 +13,17 @@ struct Device {
     __builtin_assume(threadIdx.x < 1024);
     return static_cast<int>(threadIdx.x);
   }
-  HF_INLINE static int rank() { return static_cast<int>(blockIdx.x % kCluster); }
+  /// The same, as a value from which nothing is worked out ahead of time, to be spilled for a tile's sake.
+  HF_INLINE static int fresh_thread() {
+    int index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index & 1023;
+  }
+  HF_INLINE static int rank() {
+    int index = 0;
+    if constexpr (kCluster > 1) asm volatile("mov.u32 %0, %%cluster_ctarank;" : "=r"(index));
+    return index;
+  }
   HF_INLINE static void sync_block() { __syncthreads(); }
   HF_INLINE static void sync_cluster() {
     if constexpr (kCluster > 1)

@@ -41,13 +41,12 @@ class Selection {
     for (;; now = carry(k)) {
       Scores tile;
       tile.load(M::global(now.row.scores), now.span, shared().carried_scores);
-      if (T::kSettings.prefetch) prefetch(now.row, now.share.rest());
       if (now.span.carried_places == 0) {
         if (samples) publish_scale();
         M::sync_block();
       }
-      const Range places =
-          pick(Team<T, M>(now.span.last && now.blocks > 1), tile, holds_scores(now.span), k, floor);
+      if (T::kSettings.prefetch && !now.span.last) prefetch(shared().progress);
+      const Range places = pick(now.span.last && now.blocks > 1, tile, holds_scores(now.span), k, floor);
       if (const Progress end = shared().progress; end.span.last)
         return write(end.row, places.begin, places.size(),
                      [&](int i) { return index_at(end.span, shared().picked[i]); });
@@ -74,9 +73,10 @@ class Selection {
     return place < span.carried_places ? shared().carried_indices[place] : place + span.offset;
   }
 
-  HF_INLINE static void prefetch(const Row& row, Range rest) {
+  HF_INLINE static void prefetch(const Progress& now) {
+    const Range rest = now.share.rest();
     const int index = rest.begin + 32 * M::thread();
-    if (M::thread() < kThreads * kItems / 32 && index < rest.end) M::prefetch(row.scores + index);
+    if (M::thread() < kThreads * kItems / 32 && index < rest.end) M::prefetch(now.row.scores + index);
   }
 
   /// The middles of 128 equal parts of the row. Its ends are where models force scores up.
@@ -106,10 +106,10 @@ class Selection {
 
   /// Lists this block's part of the team's best k in `picked`, and returns where they go among the k.
   /// No bin below `floor` can hold any of them, now or in a later tile.
-  HF_INLINE static Range pick(Team<T, M> team, Scores& tile, bool filled, int k, u32& floor) {
+  HF_INLINE static Range pick(bool together, Scores& tile, bool filled, int k, u32& floor) {
     const Scale scale = shared().scale;
     if (filled) tile.count(scale, floor, shared().bins);
-    Cut cut = team.cut(k);
+    Cut cut = Team<T, M>(together).cut(k);
     floor = most(cut.bin, 1U);
     Split split = filled ? tile.split(scale, cut.bin) : Split{0, 0};
     if (cut.bin == 0) {
@@ -120,8 +120,9 @@ class Selection {
       split.open = Scores::transposed(Scores::run_within(places)) & ~split.taken;
     }
     u32 wanted = k - cut.above;
-    if (is_crowded(cut, wanted)) narrow(team, tile, split, cut, wanted);
+    if (is_crowded(cut, wanted)) narrow(together, tile, split, cut, wanted);
 
+    const Team<T, M> team(together);
     split = {Scores::transposed(split.taken), Scores::transposed(split.open)};
     if (cut.count != wanted && !is_crowded(cut, wanted)) {
       const Span span = shared().progress.span;
@@ -137,10 +138,11 @@ class Selection {
   }
 
   /// Ends when the open scores are few, all wanted or all equal. Each turn settles kBinBits of their keys.
-  HF_INLINE static void narrow(Team<T, M> team, Scores& tile, Split& split, Cut& cut, u32& wanted) {
+  HF_INLINE static void narrow(bool together, Scores& tile, Split& split, Cut& cut, u32& wanted) {
     if (split.open != 0) tile.turn_into_keys();
 #pragma unroll 1
     do {
+      const Team<T, M> team(together);
       const Window window = team.joined(split.open != 0 ? tile.window(split.open) : Window{~0U, 0});
       if (window.low == window.high) return;
       reset();
@@ -186,12 +188,13 @@ class Selection {
   HF_INLINE static Progress carry(int k) {
     constexpr int kEach = T::kRoom / kThreads;
     SharedOf<T>& s = shared();
+    const int thread = M::fresh_thread();
     Progress now = s.progress;
     int indices[kEach];
     float scores[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int slot = M::thread() + i * kThreads;
+      const int slot = thread + i * kThreads;
       const int place = s.picked[least(slot, k - 1)];
       indices[i] = index_at(now.span, place);
       scores[i] =
@@ -203,7 +206,7 @@ class Selection {
     if (M::thread() == 0) s.progress = now;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int slot = M::thread() + i * kThreads;
+      const int slot = thread + i * kThreads;
       s.carried_indices[slot] = indices[i];
       s.carried_scores[slot] = slot < k ? scores[i] : bit_cast<float>(u32{kNanBits});
     }

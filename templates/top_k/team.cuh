@@ -87,7 +87,7 @@ class Team {
   /// masks. `index_of` turns a bit of this thread's mask into an index in the row.
   HF_INLINE u32 winners(const float* scores, u32 open, u32 count, u32 wanted, auto index_of) const {
     SharedOf<T>& s = shared();
-    const u32 thread = M::thread();
+    const u32 thread = thread_;
     u32 slot = 0;
     int index = 0;
     const auto gather = [&](SharedOf<T>& first, auto sync) {
@@ -130,17 +130,17 @@ class Team {
   static constexpr u32 kRankStep = 16;
 
   HF_INLINE static SharedOf<T>& shared() { return M::template shared<SharedOf<T>>(); }
-  HF_INLINE static int lane() { return M::thread() & 31; }
-  HF_INLINE static int warp() { return M::thread() >> 5; }
+  HF_INLINE int lane() const { return thread_ & 31; }
+  HF_INLINE int warp() const { return thread_ >> 5; }
   HF_INLINE bool clustered() const { return kBlocks > 1 && clustered_; }
 
   /// Of 32 bins. Each lane starts at another four, so that no two share a bank.
-  HF_INLINE static u32 group_sum(const u32* bins) {
+  HF_INLINE u32 group_sum(const u32* bins) const {
     struct alignas(16) Four {
       u32 counts[4];
     };
     u32 sum = 0;
-#pragma unroll
+#pragma unroll 4
     for (int i = 0; i < 8; ++i) {
       const Four four = reinterpret_cast<const Four*>(bins)[i ^ (lane() & 7)];
       sum += four.counts[0] + four.counts[1] + four.counts[2] + four.counts[3];
@@ -149,7 +149,7 @@ class Team {
   }
 
   /// Each lane's sum of a word over the cluster. A warp reads each block, so that the reads overlap.
-  HF_INLINE static u32 over_blocks(u32* own, u32* zeros) {
+  HF_INLINE u32 over_blocks(u32* own, u32* zeros) const {
     if (warp() < kBlocks) {
       u32 sum = 0;
 #pragma unroll
@@ -162,12 +162,13 @@ class Team {
 
   /// Gives every block of the cluster each one's value.
   template <class Value>
-  HF_INLINE static void share_out(Value* by_rank, Value value) {
-    if (M::thread() < kBlocks) *M::in_block(by_rank + M::rank(), M::thread()) = value;
+  HF_INLINE void share_out(Value* by_rank, Value value) const {
+    if (thread_ < kBlocks) *M::in_block(by_rank + M::rank(), thread_) = value;
     M::sync_cluster();
   }
 
   bool clustered_;
+  int thread_ = M::fresh_thread();
 };
 
 }  // namespace hotforge::topk

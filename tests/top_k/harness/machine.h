@@ -22,6 +22,7 @@ struct Machine {
   static int run(Cluster cluster, unsigned seed, const std::function<void()>& kernel);
 
   static int thread();
+  static int fresh_thread() { return thread(); }
   static int rank();
   static void sync_block();
   static void sync_cluster();
