@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.engine import shadow_top_k
+from bench.engine import shadow_latent, shadow_top_k
 
 VARIABLE = "BENCH_ENGINE_SHADOW"
+_NAMES = (
+    *("attention", "e4m3", "cascade", "latent", "latent/prompt", "latent/lse"),
+    *("indexer/prompt", "indexer/decode", "top-k"),
+)
 
 # For each kind of call: how many there were, and the worst error as a share of its row's largest value.
 _tallies: dict[str, Tensor] = {}
@@ -71,13 +75,14 @@ def install() -> None:
     _shadow_attention(Attends)
     for name, function in {"prompt": "fp8_fp4_mqa_logits", "decode": "fp8_fp4_paged_mqa_logits"}.items():
         setattr(deep_gemm, function, _shadow_indexer(getattr(deep_gemm, function), f"indexer/{name}"))
+    shadow_latent.install(_compare)
     shadow_top_k.install(_compare)
     initialise = Takeover.__init__
 
     # By then the worker has its device, and is in no graph's pool.
     def with_tallies(self: Any, *arguments: Any) -> None:
         initialise(self, *arguments)
-        for name in ("attention", "e4m3", "cascade", "latent", "indexer/prompt", "indexer/decode", "top-k"):
+        for name in _NAMES:
             _tallies[name] = torch.zeros(2, device=self.device)
 
     setattr(Takeover, "__init__", with_tallies)  # noqa: B010

@@ -34,6 +34,7 @@ def use_plain_torch():
 
     plain.replace(patch, "flash_attention", flash_attention)
     plain.replace(patch, "merge_attention", _merge_attention)
+    plain.replace(patch, "latent_attention", plain.latent_attention)
     plain.replace(patch, "fp8_index", fp8_index)
     hotforge.preload = preload
     return cases

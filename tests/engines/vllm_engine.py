@@ -100,9 +100,8 @@ def make_config(model=(), **arguments):
     with tempfile.TemporaryDirectory() as folder:
         text = json.dumps(llama | sizes | {"max_position_embeddings": 32768} | dict(model))
         Path(folder, "config.json").write_text(text)
-        return EngineArgs(
-            folder, skip_tokenizer_init=True, worker_cls=f"{__name__}.Worker", **arguments
-        ).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        arguments = {"skip_tokenizer_init": True, "worker_cls": f"{__name__}.Worker"} | arguments
+        return EngineArgs(folder, **arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 @dataclass
@@ -121,7 +120,7 @@ class Batch:
         return [0, *accumulate(queries for queries, _ in self.sequences)]
 
 
-def _slots(pages, page, first, last):
+def slots_of(pages, page, first, last):
     keys = torch.arange(first, last)
     return pages[keys // page].long() * page + keys % page
 
@@ -220,10 +219,10 @@ class Worker(WorkerBase):
             own, past = self._rows(layer, keys - batch.shared, torch.randn), keys - queries
             rows = [torch.cat(parts) for parts in zip(prefix, own, strict=True)]
             q, k, v = (each.unflatten(1, (-1, layer.head_size)) for each in rows)
-            layer.impl.do_kv_cache_update(layer, k, v, layer.kv_cache, _slots(pages, self.page, 0, past))
+            layer.impl.do_kv_cache_update(layer, k, v, layer.kv_cache, slots_of(pages, self.page, 0, past))
             sequences.append((q[past:], k, v))
             new_rows.append([each[past:] for each in rows])
-            slots.append(_slots(pages, self.page, past, keys))
+            slots.append(slots_of(pages, self.page, past, keys))
         new_rows.append(self._rows(layer, batch.padding, torch.randn))
         rows = [torch.cat(parts) for parts in zip(*new_rows, strict=True)]
         out = self._forward(name, batch, table, torch.cat(slots), rows).unflatten(1, (-1, layer.head_size))

@@ -14,6 +14,7 @@ torch._dynamo.config.disable = True
 # The compiled modules, which need a driver and one release of PyTorch.
 for name in ("_C_stable_libtorch", "_moe_C_stable_libtorch", "_qutlass_C", "_flashmla_C"):
     sys.modules[f"vllm.{name}"] = ModuleType(name)
+sys.modules["vllm._flashmla_extension_C"] = ModuleType("_flashmla_extension_C")
 for name in ("_vllm_fa2_C", "_vllm_fa3_C"):
     sys.modules[f"vllm.vllm_flash_attn.{name}"] = ModuleType(name)
 

@@ -1,6 +1,7 @@
 """Operations in plain torch, as references and as stand-ins for the native functions."""
 
 import contextlib
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -80,12 +81,30 @@ def check_attention(q, k, v, **options):
 
 
 def sequence_mask(mask, b, queries, keys):
-    """Of a tensor, or of the one Mask that the drop-in calls make."""
+    """Of a tensor, or of a Mask of the kinds that the drop-in calls and the plugins make."""
     if not isinstance(mask, Mask):
         return None if mask is None else mask[b % len(mask)]
-    assert mask._parts.words == ("|", "causal", "key_range", "-", "end")
-    causal = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    return causal | (torch.arange(keys) < mask._parts.inputs[0][b])
+    words, numbers, inputs = map(iter, mask._parts[:3])
+    key, position = torch.arange(keys), torch.arange(keys - queries, keys)[:, None]
+
+    def visible():
+        match word := next(words):
+            case "&" | "|":
+                first, second = visible(), visible()
+                return first & second if word == "&" else first | second
+            case "causal":
+                return key <= position
+            case "window":
+                left, right = (queries + keys if side < 0 else side for side in (next(numbers), next(numbers)))
+                return (key >= position - left) & (key <= position + right)
+            case "spans":
+                first, end = next(inputs)[b].T[:, :, None, None]
+                inside = (key >= first) & (key < end) & (position >= first) & (position < end)
+                return inside.any(0) | (key == position)
+        assert (word, next(words), next(words)) == ("key_range", "-", "end")
+        return (key < next(inputs)[b]).expand(queries, keys)
+
+    return visible()
 
 
 def flash_attention(q, k, v, **options):
@@ -138,6 +157,68 @@ def flash_attention(q, k, v, **options):
         own_out.copy_(values)
         own_lse.copy_(sums.T)
     return result
+
+
+def latent_rows(cache, descale=None):
+    """What a latent cache's rows hold, in fp64."""
+    if cache.shape[-1] != 656:
+        return cache.double() * (1 if descale is None else descale.double())
+    values, scales, rotary = cache.view(torch.uint8).split([512, 16, 128], -1)
+    scales = scales.contiguous().view(torch.float32).repeat_interleave(128, -1)
+    latent = values.view(torch.float8_e4m3fn).double() * scales
+    return torch.cat([latent, rotary.contiguous().view(torch.bfloat16).double()], -1)
+
+
+def scaled_rows(rows):
+    """Rows of depth 576, as 656 bytes each."""
+    groups = rows[..., :512].float().unflatten(-1, (4, 128))
+    scales = groups.abs().amax(-1).clamp(min=1e-6) / 448
+    values = (groups / scales[..., None]).flatten(-2).to(torch.float8_e4m3fn)
+    parts = values, scales, rows[..., 512:].bfloat16().contiguous()
+    return torch.cat([each.view(torch.uint8) for each in parts], -1)
+
+
+def latent_attention(q, cache, scale, **options):
+    """Stands in for the native function, on the CPU."""
+    assert options.keys() <= DEFAULTS["latent_attention"].keys()
+    o = SimpleNamespace(**DEFAULTS["latent_attention"] | options)
+    check_rows(q, cache, o.q_rotary, o.cache_rotary, o.indices, o.page_table, o.out)
+    tables = o.page_table, o.kv_lengths, o.q_offsets, o.indices, o.index_counts
+    assert all(each is None or each.dtype == torch.int32 for each in tables)
+    assert o.indices is None or (all(each is None for each in tables[:3]) and o.indices.shape[:-1] == q.shape[:-2])
+    v_depth = o.v_depth if o.q_rotary is None else q.shape[-1]
+    q = q if o.q_rotary is None else torch.cat([q, o.q_rotary], -1)
+    parts = [each for each in (cache, o.cache_rotary) if each is not None]
+    pages, page = cache.shape[:2]
+    queries = q.flatten(0, -3)
+
+    def sequences():
+        """The first and end of each one's tokens, with its rows of the pool."""
+        if o.indices is not None:
+            for token, rows in enumerate(o.indices.flatten(0, -2)):
+                yield token, token + 1, rows if o.index_counts is None else rows[: o.index_counts.flatten()[token]]
+            return
+        even = range(0, len(queries) + 1, q.shape[1] if q.ndim == 4 else 1)
+        for b, bounds in enumerate(itertools.pairwise(even if o.q_offsets is None else o.q_offsets.tolist())):
+            keys = torch.arange(page if o.kv_lengths is None else o.kv_lengths[b])
+            yield *bounds, (b if o.page_table is None else o.page_table[b, keys // page]) * page + keys % page
+
+    values = torch.zeros(*queries.shape[:2], v_depth, dtype=torch.float64)
+    sums, tops = torch.full((2, *queries.shape[:2]), -math.inf)
+    for first, end, rows in sequences():
+        inside = rows[(rows >= 0) & (rows < pages * page)].long()
+        held = [latent_rows(each[inside // page, inside % page], o.descale).flatten(1) for each in parts]
+        keys, own = torch.cat(held, -1)[:, None], queries[first:end]
+        values[first:end], lse = attend(own, keys, keys[..., :v_depth], scale=scale, causal=o.causal, sinks=o.sinks)
+        sums[first:end] = lse.T
+        if o.return_max_scores and len(keys):
+            assert end - first == 1
+            tops[first] = (own[0].double() @ keys[:, 0].T * scale).amax(1)
+    out = q.new_empty(*q.shape[:-1], v_depth) if o.out is None else o.out
+    results = [out.copy_(values.view(out.shape))]
+    wanted = (sums, o.return_lse), (tops, o.return_max_scores)
+    results += [each.view(q.shape[:-1]).mT.contiguous() for each, returned in wanted if returned]
+    return tuple(results) if len(results) > 1 else out
 
 
 def rotate(rows, positions, cos, sin, interleaved):

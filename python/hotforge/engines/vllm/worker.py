@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.model_executor.layers.attention import Attention, MLAAttention, MMEncoderAttention
+from vllm.model_executor.layers.attention import Attention, MMEncoderAttention
 
 from hotforge.engines.takeover import Takeover, gpu_obstacle
-from hotforge.engines.vllm import backends, indexer, logger, nvfp4, top_k
+from hotforge.engines.vllm import backends, indexer, latent, logger, nvfp4, top_k
 
 
 def join(worker: Any, parts: frozenset[str]) -> None:
@@ -19,10 +19,14 @@ def join(worker: Any, parts: frozenset[str]) -> None:
     takeover = Takeover(worker.device, logger)
     if "attention" in parts:
         backends.register(takeover)
+    if "latent" in parts:
+        latent.register(takeover)
     if "nvfp4" in parts:
         nvfp4.register(takeover, worker.vllm_config)
 
     def prepare() -> None:
+        if "latent" in parts:
+            latent.offer(takeover, worker.vllm_config)
         if "indexer" in parts:
             indexer.offer(takeover, worker.vllm_config)
             top_k.offer(takeover, worker.vllm_config)
@@ -60,8 +64,8 @@ def _leave_the_rest(takeover: Takeover, worker: Any, parts: frozenset[str]) -> N
             )
         elif layers.get(name) is not layer or takeover.knows(name):
             continue
-        elif isinstance(layer, MLAAttention):
-            takeover.leave(name, "latent attention, for which hotforge has no kernel")
+        elif latent.is_latent(layer):
+            takeover.leave(name, "HOTFORGE_ENABLE does not name latent")
         elif isinstance(layer, Attention) and "attention" in parts:
             takeover.leave(name, f"vLLM chose {type(layer.impl).__name__}, neither FlashAttention nor Triton")
         elif isinstance(layer, Attention) or indexer.is_indexer(layer):
