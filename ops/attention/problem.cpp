@@ -78,8 +78,10 @@ Work work_of(const AttentionProblem& problem) {
 const AttentionFamily& first_family(const Variant& v, const Sizes& sizes) {
   if (v.batch_invariant) return kInvariant;
   if (sizes.queries > kDecodeQueries || std::max(v.depth, v.value_depth) > 256) return kFa3;
-  // Past one pass over the keys, a wgmma tile that holds the whole group is quicker.
-  return Bucket::round(sizes.queries) * v.group() > decode_rows(v) ? kFa3 : kDecode;
+  // Past one pass over the keys, a wgmma tile that holds the whole group is quicker. So it is where few
+  // sequences have many rows, as the decode kernel merges each one's parts in a single block.
+  const bool few = Bucket::round(sizes.batch) * v.kv_heads <= 8;
+  return Bucket::round(sizes.queries) * v.group() > (few ? 16 : decode_rows(v)) ? kFa3 : kDecode;
 }
 
 void reorder(const AttentionProblem& problem, Families& families) {

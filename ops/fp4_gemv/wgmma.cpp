@@ -50,13 +50,13 @@ std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& c
   return register_flaw(kBookkeeping + s.bm / 2 + 16 * s.panels, s.consumer_registers());
 }
 
-// The tile's other settings: long rows of weights where tokens are few, and up to five stages. More are slower.
+// The tile's other settings: long rows of weights where tokens are few, and a few stages. Many are slower.
 Config completed(Config config, const GemvProblem& problem, const Gpu& gpu, const Config& pins) {
   config = overlaid(config, pins);
   if (!check_values(kSettings, config).empty()) return config;
   config = overlaid(config.set("bk", config.number("bm") <= 64 ? 256 : 128), pins);
   if (!check_values(kSettings, config).empty()) return config;
-  config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2, 5));
+  config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2, config.number("bm") <= 64 ? 4 : 5));
   for (const int panels : {4, 2, 1}) {
     if (kWgmma.fits(problem, gpu, overlaid(config.set("panels", panels), pins))) break;
   }
@@ -81,7 +81,7 @@ std::vector<Config> candidates(const GemvProblem& problem, const Gpu& gpu, const
   if (problem.sizes.rows >= 128) {
     configs.push_back(Config(best).set("splits", 1));
   } else {
-    for (const char* change : {"stages=3", "stages=4", "bn=128 panels=4 stages=4"})
+    for (const char* change : {"stages=3", "bn=128 panels=4 stages=4", "bn=128 panels=4 stages=5"})
       configs.push_back(overlaid(best, Config(change)));
   }
   return configs;

@@ -31,8 +31,8 @@ std::vector<Config> candidates(const LatentProblem& problem, const Gpu& /*gpu*/,
   Config usual = defaults_of(kSettings);
   usual.set("stages", v.value_depth == 256 ? 4 : 2).set("tma", can_use_tma(v) ? 1 : 0);
   usual.set("streaming", can_use_tma(v) && problem.sizes.queries * v.heads <= kTiling.rows ? 1 : 0);
-  // An 8-bit tile must also be widened in the time of one, so its stage cannot be freed late.
-  usual.set("lag", v.kv_dtype == v.dtype ? 1 : 0);
+  // Freeing half of a stage late pays only where its rows come from L2, and need no widening.
+  usual.set("lag", v.sparse && v.kv_dtype == v.dtype ? 1 : 0);
   const auto toggled = [&](const char* name) { return Config(usual).set(name, 1 - usual.number(name)); };
   std::vector<Config> configs{usual, toggled("lag"), Config(usual).set("least_share", 2)};
   if (can_use_tma(v)) configs.push_back(toggled("streaming"));

@@ -19,8 +19,13 @@ class KvPieces {
  public:
   static constexpr int kPieces = T::kSettings.bn / kRows;
 
+  /// Of single rows, a quad copies this one in every 8. Neighbouring quads take rows four apart, which the
+  /// swizzle puts in different banks.
+  HF_INLINE static int row_of_quad() { return ptx::lane() / 8 + ptx::lane() / 4 % 2 * 4; }
   /// The piece whose page this lane looks up, in every run of 32.
-  HF_INLINE static int piece_of_lane() { return kPieces > 1 ? ptx::lane() : 0; }
+  HF_INLINE static int piece_of_lane() {
+    return kRows == 1 ? ptx::lane() % 4 * 8 + row_of_quad() : kPieces > 1 ? ptx::lane() : 0;
+  }
 
   struct Pages {
     u32 of_run[ceil_div(kPieces, 32)];
@@ -106,36 +111,35 @@ struct GatherLoader : KvPieces<T, 1> {
     constexpr SwizzledTile kTile = kLayout<T>.kv_tile;
     // Products read 32 bytes at a time.
     constexpr int kChunks = round_up(kRowBytes, 32) / 16;
+    // One warp issues a whole tile, and the time that takes is the limit. So each lane works out a row's
+    // address before the stage is free, and has it ready for its quad. Rows that are not read get 0.
+    u64 addresses[ceil_div(kTile.rows, 32)];
+#pragma unroll
+    for (int run = 0; run < kTile.rows; run += 32) {
+      const int key = first_key + run + Rows::piece_of_lane();
+      addresses[run / 32] = Rows::keys_.holds(key) ? bit_cast<u64>(Rows::address(pages.of_run[run / 32], key)) : 0;
+    }
+#pragma unroll
+    for (u64& address : addresses) asm volatile("" : "+l"(address));
     ptx::Barrier& full = acquire();
-    // Eight lanes take a row, and so read whole lines.
-    const int place = ptx::lane() % 8;
-    const int first_row = ptx::lane() / 8;
-    const Range present = Rows::keys_from(first_key + first_row);
-    const auto copy_row = [&](u32 pages_of_run, int eight, int four) {
-      const int row = eight + four;
-      const u32 page = __shfl_sync(ptx::kAllLanes, pages_of_run, row + first_row);
-      const char* from = Rows::address(page, first_key + first_row + row) + 16 * place;
+    const int place = ptx::lane() % 4;
+    const int first_row = Rows::row_of_quad();
+#pragma unroll
+    for (int row = 0; row < kTile.rows; row += 8) {
+      const u64 address = __shfl_sync(ptx::kAllLanes, addresses[row / 32], row / 8 % 4, 4);
+      const bool wanted = address != 0;
+      const char* from = bit_cast<const char*>(address) + 16 * place;
       // Otherwise each copy gets an address of its own, in place of a constant offset.
       asm volatile("" : "+l"(from));
-      const bool wanted = (present.begin <= row) & (row < present.end);
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += 8) {
+      for (int chunk = 0; chunk < kChunks; chunk += 4) {
         // The swizzle repeats every 8 rows and 128 bytes.
-        const u32 offset = kTile.offset(first_row + four, place) + kTile.offset(0, chunk) + eight * kTile.width;
-        if (chunk + 8 <= kChunks || chunk + place < kChunks) {
-          const bool inside = 16 * (chunk + 8) <= kRowBytes || 16 * (chunk + place) < kRowBytes;
+        const u32 offset = kTile.offset(first_row, chunk % 8 + place) + kTile.offset(row, chunk / 8 * 8);
+        if (chunk + 4 <= kChunks || chunk + place < kChunks) {
+          const bool inside = 16 * (chunk + 4) <= kRowBytes || 16 * (chunk + place) < kRowBytes;
           ptx::copy_async(to + offset, from + 16 * chunk, wanted && inside);
         }
       }
-    };
-#pragma unroll 1
-    for (int run = 0; run < kTile.rows; run += 32) {
-#pragma unroll
-      for (int row = 0; row < 32; row += 4) {
-        if (kTile.rows % 32 == 0 || run + row < kTile.rows) copy_row(pages.of_run[0], run + row / 8 * 8, row % 8);
-      }
-#pragma unroll
-      for (int i = 0; i + 1 < ceil_div(kTile.rows, 32); ++i) pages.of_run[i] = pages.of_run[i + 1];
     }
     full.arrive_after_copies();
   }

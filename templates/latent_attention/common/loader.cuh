@@ -60,7 +60,7 @@ class Loader {
   template <int kFirst, int kEnd>
   HF_INLINE void copy(const Params& p, Place own, int offset, int scales) const {
     const int piece = ptx::lane() % 8;
-#pragma unroll 1
+#pragma unroll 2
     for (int four = 0; four < kOwnKeys; four += 4) {
       const int key = four + ptx::lane() / 8;
       const Place place{__shfl_sync(ptx::kAllLanes, own.page, key), __shfl_sync(ptx::kAllLanes, own.key, key)};
