@@ -20,7 +20,7 @@ test: configure
 	cmake --build --preset default -j $(JOBS)
 	ctest --preset default -j $(JOBS)
 
-# The plugins, against the engines' own classes. It needs no GPU, and installs 1.5 GB more than `test`.
+# The plugins, against the engines' own classes. It needs no GPU, and installs 2 GB more than `test`.
 test-engines: configure
 	@scripts/pip.sh tests <tests/python/requirements.txt
 	cmake --build --preset default -j $(JOBS) --target hotforge_package fake_driver
