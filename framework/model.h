@@ -31,6 +31,23 @@ struct Model {
 
     friend bool operator==(const Layer&, const Layer&) = default;
   };
+  /// DeepSeek's attention. Prompts have the projected depths, and other calls those of the cache's rows.
+  struct Latent {
+    int heads = 0;
+    /// Over all tensor-parallel ranks.
+    int all_heads = 0;
+    int depth = 0;
+    int v_depth = 0;
+    int prompt_depth = 0;
+    int prompt_v_depth = 0;
+    /// The keys that each query reads; 0 for all.
+    int top_k = 0;
+    int page = 0;
+    /// False if only its prompts are covered.
+    bool absorbed = true;
+  };
+  /// Whether the tokens of an image see each other, and if so, whether a window still limits them.
+  enum class Images { causal, whole, within_window };
   /// A vision encoder. Each image is a sequence of patches that all see one another.
   struct Tower {
     int heads = 0;
@@ -62,6 +79,8 @@ struct Model {
   std::vector<Layer> layers;
   /// The most sequences in an attention call, where the engine cuts them into chunks; otherwise 0.
   int max_pieces = 0;
+  Images images = Images::causal;
+  std::optional<Latent> latent;
   std::optional<Tower> tower;
 
   /// 0 without an indexer.

@@ -98,6 +98,37 @@ void write_mask(const Mask& mask, Json& object) {
   }
 }
 
+// As the vLLM plugin makes it.
+Json image_mask(Model::Images images, int window) {
+  const Json spans = {{"kind", "spans"}};
+  if (window > 0 && images == Model::Images::whole)
+    return {{"kind", "either"}, {"a", {{"kind", "window"}, {"left", window - 1}, {"right", 0}}}, {"b", spans}};
+  const Json either = {{"kind", "either"}, {"a", {{"kind", "causal"}}}, {"b", spans}};
+  return {{"kind", "both"}, {"a", either}, {"b", {{"kind", "window"}, {"left", window - 1}}}};
+}
+
+void add_layer(ModelCases& cases, const Model::Layer& layer, Json keys) {
+  const Model& model = cases.model;
+  const std::string name = layer.window > 0 ? "window" : layer.chunk > 0 ? "chunked" : "causal";
+  const Json limits = {{"sequences", std::max(model.max_batch, model.max_pieces)}};
+  cases.add_batches(cases.unique(name), keys,
+                    model.layout == "dense" ? ModelCases::Steps::even : ModelCases::Steps::all, limits);
+  if (model.images == Model::Images::causal) return;
+  keys.erase("window");
+  keys["mask"] = image_mask(model.images, layer.window);
+  cases.add_batches(cases.unique(name + "-images"), keys, ModelCases::Steps::prefill, limits);
+}
+
+// New tokens see each other, and then each chunk of earlier keys. The results are merged by their LSEs.
+void add_latent_prompts(ModelCases& cases, const Model::Latent& latent) {
+  Json keys = {{"op", "attention"},           {"dtype", cases.model.dtype},       {"heads", latent.heads},
+               {"depth", latent.prompt_depth}, {"v_depth", latent.prompt_v_depth}, {"layout", "ragged"},
+               {"mask", "causal"}};
+  cases.add_batches("latent-prompt", keys, ModelCases::Steps::prefill);
+  keys.update({{"mask", "none"}, {"lse", true}});
+  cases.add_batches("latent-context", keys, ModelCases::Steps::prefill);
+}
+
 }  // namespace
 
 void read_case(CaseReader& reader, AttentionProblem& problem) {
@@ -137,7 +168,6 @@ void write_case(const AttentionProblem& problem, Json& object) {
 
 void add_cases(ModelCases& cases) {
   const Model& model = cases.model;
-  const auto steps = model.layout == "dense" ? ModelCases::Steps::even : ModelCases::Steps::all;
   for (const Model::Layer& layer : model.layers) {
     Json keys = {{"op", "attention"},          {"dtype", model.dtype}, {"heads", layer.heads},
                  {"kv_heads", layer.kv_heads}, {"depth", layer.depth}, {"v_depth", layer.v_depth},
@@ -149,10 +179,15 @@ void add_cases(ModelCases& cases) {
     if (layer.sinks) keys["sink"] = true;
     if (layer.softcap > 0) keys["softcap"] = layer.softcap;
     if (!model.kv_dtype.empty()) keys["kv_dtype"] = model.kv_dtype;
-    const char* name = layer.window > 0 ? "window" : layer.chunk > 0 ? "chunked" : "causal";
-    cases.add_batches(cases.unique(name), keys, steps,
-                      {{"sequences", std::max(model.max_batch, model.max_pieces)}});
+    // Engines round the queries to the cache's e4m3. For deep heads, only some releases of vLLM do.
+    const bool rounds = model.kv_dtype == "e4m3" && model.engine != ServingEngine::none;
+    if (!rounds || layer.depth > 256) add_layer(cases, layer, keys);
+    keys["q_dtype"] = "e4m3";
+    // FlashAttention-3 then gives bf16, unless it is handed an output.
+    if (model.engine == ServingEngine::sglang) keys["dtype"] = "bf16";
+    if (rounds) add_layer(cases, layer, keys);
   }
+  if (model.latent) add_latent_prompts(cases, *model.latent);
   if (const std::optional<Model::Tower>& tower = model.tower) {
     cases.add_images("vision", {{"op", "attention"},
                                 {"dtype", model.dtype},

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "framework/model.h"
 #include "framework/views.h"
 #include "runtime/call.h"
 
@@ -58,6 +57,8 @@ void read_case(CaseReader& reader, P& problem) {
   problem.batch = read_batch(reader, kMaxSequences, kMaxKeys);
   if (const std::int64_t rows = problem.batch.tokens() * v.heads; rows > kMaxRows)
     refuse("batch has {} query rows over all heads; the limit is {}", rows, kMaxRows);
+  if (v.sparse && problem.batch.tokens() > kMaxSequences)
+    refuse("batch has {} tokens; with top_k, the limit is {}", problem.batch.tokens(), kMaxSequences);
 }
 
 void write_case(const P& problem, Json& object) {
@@ -133,6 +134,7 @@ const Declared<P>& kOperation = declare<P>({
     .test_inputs = make_test_inputs,
     .read = read_case,
     .write = write_case,
+    .model = add_cases,
 });
 // clang-format on
 

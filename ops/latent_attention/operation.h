@@ -77,6 +77,7 @@ Call check(const LatentAttentionArgs& args);
 /// Refuses depths that the kernels are not written for.
 void check_depths(int depth, int value_depth);
 Work work_of(const LatentProblem& problem);
+void add_cases(ModelCases& cases);
 void make_test_inputs(const LatentProblem& problem, LatentAttentionArgs args, TestData& data);
 
 /// A tensor-core family's kernel, as its launch sees it.

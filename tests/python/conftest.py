@@ -20,6 +20,7 @@ def stand_in(monkeypatch):
     import plain
 
     plain.replace(monkeypatch, "flash_attention", plain.flash_attention)
+    plain.replace(monkeypatch, "latent_attention", plain.latent_attention)
     plain.replace(monkeypatch, "append_kv", plain.append_kv)
     # It would refuse a mask's tensors for being on the CPU.
     monkeypatch.setattr("hotforge._native.check_mask", lambda parts: None)

@@ -89,6 +89,32 @@ TEST(Engines, ResolveTheCachesDtype) {
               ElementsAre(HasSubstr("\"NVFP4\" is not covered")));
 }
 
+TEST(Engines, RoundTheQueriesForAnE4m3Cache) {
+  for (const char* engine : {"vllm", "sglang"}) {
+    EXPECT_THAT(kinds(model(kLlama, {.kv_dtype = "e4m3", .engine = engine})),
+                ElementsAre("32/8x128 causal kv_dtype=e4m3 q_dtype=e4m3"));
+  }
+  EXPECT_THAT(kinds(model(kLlama, {.kv_dtype = "e4m3"})), ElementsAre("32/8x128 causal kv_dtype=e4m3"));
+  EXPECT_THAT(kinds(model(kGemma4, {.kv_dtype = "e4m3", .engine = "vllm"})),
+              ElementsAre("8/4x512 causal kv_dtype=e4m3", "8/4x512 causal kv_dtype=e4m3 q_dtype=e4m3",
+                          "8/4x256 causal window=64 kv_dtype=e4m3 q_dtype=e4m3"));
+}
+
+TEST(Engines, VllmLetsTheTokensOfAnImageSeeEachOther) {
+  const std::string spans = R"({"kind": "spans"})";
+  const std::string causal = R"({"kind": "either", "a": {"kind": "causal"}, "b": )" + spans + "}";
+  const std::string window = R"({"kind": "window", "left": 63, "right": )";
+  const std::string gemma3 =
+      R"("model_type": "gemma3", "text_config": {"sliding_window": 64}, "vision_config": {})";
+  EXPECT_THAT(each(model(gemma3, kVllm), "/mask"),
+              ElementsAre("causal", Json::parse(causal), "causal",
+                          Json::parse(R"({"kind": "either", "a": )" + window + R"(0}, "b": )" + spans + "}"), "none"));
+  EXPECT_THAT(model(gemma3, kVllm).uncovered(), IsEmpty());
+  EXPECT_THAT(model(gemma3, kSglang).uncovered(), ElementsAre(HasSubstr("among image tokens")));
+  EXPECT_EQ(each(model(kGemma4 + R"(, "use_bidirectional_attention": "vision")", kVllm), "/mask").back(),
+            Json::parse(R"({"kind": "both", "a": )" + causal + R"(, "b": )" + window + "-1}}"));
+}
+
 TEST(Engines, NarrowFp32EachInItsOwnWay) {
   const std::string wide = R"("model_type": "gpt2", "torch_dtype": "float32")";
   EXPECT_EQ(first(wide, kVllm)["dtype"], "bf16");

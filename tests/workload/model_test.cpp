@@ -57,17 +57,6 @@ TEST(Models, Llama4KeepsItsSizesUnderTextConfig) {
       ElementsAre("40/8x128 causal", "40/8x128 chunked_causal chunk=8192", "16/16x88 none"));
 }
 
-TEST(Models, DeepSeekHasOnlyItsIndexer) {
-  const std::string latent =
-      R"("model_type": "deepseek_v32", "num_attention_heads": 128, "head_dim": 64, "kv_lora_rank": 512)";
-  const Workload workload = model(latent + R"(, "index_n_heads": 64, "index_head_dim": 128)");
-  EXPECT_THAT(kinds(workload), ElementsAre("index 64x128 ragged", "index 64x128 paged", "top 2048"));
-  EXPECT_THAT(workload.uncovered(), ElementsAre(HasSubstr("latent attention")));
-  EXPECT_THAT(model(latent + R"(, "index_topk": 5000)").uncovered(),
-              ::testing::Contains(HasSubstr("index_topk is over 4096")));
-  EXPECT_THAT(refusal([&] { model(R"("model_type": "deepseek_v3")"); }), HasSubstr("latent attention"));
-}
-
 TEST(Models, LinearLayersNeedNoKernelAndUnknownOnesAreNamed) {
   const Workload workload =
       model(kLlama + R"(, "layer_types": ["linear_attention", "full_attention", "sparse_attention"],

@@ -157,5 +157,19 @@ TEST(StoredKeys, OfTopK) {
       {{"", "family=histogram alone=16 cluster=4 eager=1 few=128 items=32 prefetch=1 threads=512"}});
 }
 
+TEST(StoredKeys, OfLatentAttention) {
+  const Json latent{{"op", "latent_attention"}, {"heads", 16}, {"batch", {{3, 2, 1000}}}};
+  expect_variants(
+      latent,
+      {{R"("page": 1, "sink": true, "lse": true)", "bf16 heads=16 depth=576 v_depth=512"},
+       {R"("top_k": 2048, "kv_dtype": "e4m3_656")", "bf16 heads=16 depth=576 v_depth=512 kv=uint8 sparse"},
+       {R"("dtype": "fp16", "depth": 288, "v_depth": 256, "out_dtype": "fp32", "kv_dtype": "e4m3",
+           "batch_invariant": true)",
+        "fp16 heads=16 depth=288 v_depth=256 out=fp32 kv=e4m3 batch_invariant"}});
+  expect_buckets(latent, {{"", "batch=4 queries=2 keys=1024"},
+                          {R"("max_keys": 163840)", "batch=4 queries=2 keys=262144"},
+                          {R"("top_k": 100)", "batch=8 queries=1 keys=128"}});
+}
+
 }  // namespace
 }  // namespace hotforge

@@ -19,7 +19,7 @@ def _rows(tensor: Any) -> Any:
     return tensor.contiguous() if strided else tensor
 
 
-def _with_rows(options: dict[str, Any]) -> dict[str, Any]:
+def with_rows(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value if name == "out" else _rows(value) for name, value in options.items()}
 
 
@@ -30,7 +30,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
             return NATIVE["flash_attention"].call(tuple(arguments.values()))
         except InvalidArgumentError:
             pass
-    return flash_attention(_rows(q), _rows(k), _rows(v), **_with_rows(options))
+    return flash_attention(_rows(q), _rows(k), _rows(v), **with_rows(options))
 
 
 def _connect(q: Tensor, new: dict[str, Any], options: dict[str, Any]) -> None:
@@ -67,7 +67,7 @@ def append_and_attend(
             pass
         else:
             return NATIVE["flash_attention"].call(attention)
-    options = _with_rows(options)
+    options = with_rows(options)
     check("flash_attention", options, before=new["out_lengths"])
-    append_kv(k_cache=k_cache, v_cache=v_cache, **_with_rows(new))
+    append_kv(k_cache=k_cache, v_cache=v_cache, **with_rows(new))
     return flash_attention(**options)

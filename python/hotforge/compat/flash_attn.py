@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hotforge import InvalidArgumentError
+from hotforge.compat._flash_latent import attend_latent
 from hotforge.compat._flash_launch import append_and_attend, attend
 from hotforge.compat._flash_options import (
     E4M3,
@@ -72,8 +73,8 @@ def flash_attn_func(
     **further: Any,
 ) -> Any:
     """Attention for q [B, Sq, H, D] and k, v [B, Sk, Hkv, D]. Returns out, or (out, lse [B, H, Sq])."""
-    if qv is not None or dropout_p:
-        refuse(qv=qv, dropout_p=dropout_p)
+    if dropout_p:
+        refuse(dropout_p=dropout_p)
     options = {
         "scale": softmax_scale,
         "causal": causal,
@@ -86,7 +87,7 @@ def flash_attn_func(
     if further:
         add_further(further, options)
     q = translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
-    return attend(q, k, v, options)
+    return attend(q, k, v, options) if qv is None else attend_latent("qv", qv, q, k, v, options)
 
 
 def flash_attn_varlen_func(
@@ -141,16 +142,8 @@ def flash_attn_varlen_func(
     k and v are ragged with `cu_seqlens_k`, or pages [pages, page, Hkv, D] with `block_table` and `seqused_k`.
     `dynamic_causal` [B] replaces `causal` with a flag for each sequence. With `output_scale`, out is e4m3.
     """
-    if (
-        qv is not None
-        or q_v is not None
-        or only_qv
-        or mask_mod is not None
-        or dropout_p
-        or cp_world_size != 1
-    ):
-        refuse(qv=qv, q_v=q_v, only_qv=only_qv or None, mask_mod=mask_mod)
-        refuse(dropout_p=dropout_p or None, cp_world_size=cp_world_size)
+    if mask_mod is not None or dropout_p or cp_world_size != 1:
+        refuse(mask_mod=mask_mod, dropout_p=dropout_p or None, cp_world_size=cp_world_size)
     table = one_of("block_table", block_table, "page_table", page_table)
     if table is not None and cu_seqlens_k is not None:
         # FlashAttention-2 gives a paged cache's lengths this way.
@@ -176,7 +169,13 @@ def flash_attn_varlen_func(
     if dynamic_causal is not None:
         batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
         options |= {"causal": False, "mask": causal_where(dynamic_causal, batch)}
-    q = translate(q, k, (q_descale, k_descale, v_descale), window_size, attention_chunk, num_splits, options)
+    descales = (q_descale, k_descale, v_descale)
+    if qv is not None or q_v is not None or only_qv:
+        refuse(output_scale=output_scale)
+        translate(q, v, descales, window_size, attention_chunk, num_splits, options)
+        name, latent = "qv" if q_v is None else "q_v", one_of("qv", qv, "q_v", q_v)
+        return attend_latent(name, latent, None if only_qv else q, k, v, options)
+    q = translate(q, k, descales, window_size, attention_chunk, num_splits, options)
     if output_scale is not None:
         return narrowed(attend(q, k, v, options | {"out": None}), output_scale, out)
     return attend(q, k, v, options)
@@ -231,8 +230,11 @@ def flash_attn_with_kvcache(
     [pages, page, Hkv, D] with `page_table`. `rotary_cos` and `rotary_sin` rotate `k` and a copy of `q`.
     Returns out, or (out, lse).
     """
-    if qv is not None or only_qv:
-        refuse(qv=qv, only_qv=only_qv)
+    if qv is not None:
+        if k is not None or v is not None:
+            raise InvalidArgumentError("k or v is given beside qv; write the new rows into the cache first")
+        # These give the sizes. With only_qv, callers may have no rotary part to pass.
+        q, k_cache = (qv, v_cache) if only_qv else (q, k_cache)
     page_table = one_of("page_table", page_table, "block_table", block_table)
     if page_table is not None and cache_batch_idx is not None:
         page_table, cache_batch_idx = table_rows(page_table, cache_batch_idx), None
@@ -277,6 +279,8 @@ def flash_attn_with_kvcache(
         options["chunk_starts"] = cache_leftpad
     descales = (q_descale, k_descale, v_descale)
     q = translate(q, k_cache, descales, window_size, attention_chunk, num_splits, options, appending)
+    if qv is not None or only_qv:
+        return attend_latent("qv", qv, None if only_qv else q, k_cache, v_cache, options)
     if not appending:
         return attend(q, k_cache, v_cache, options)
     added: dict[str, Any] = {"k": k, "v": v, "new_key_offsets": cu_seqlens_k_new}

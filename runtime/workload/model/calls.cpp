@@ -62,6 +62,11 @@ void add_call(Model& model, const Model::Layer& layer) {
 
 }  // namespace
 
+Model::Images images_of(const Checkpoint& checkpoint) {
+  if (checkpoint.text.value("use_bidirectional_attention") == "vision") return Model::Images::within_window;
+  return checkpoint.top.has_quirk("bidirectional_images") ? Model::Images::whole : Model::Images::causal;
+}
+
 void read_calls(const Checkpoint& checkpoint, const std::vector<DecoderLayer>& layers, Model& model) {
   const Section& keys = checkpoint.text;
   const auto count = [&](std::string_view type) {
@@ -83,6 +88,7 @@ void read_calls(const Checkpoint& checkpoint, const std::vector<DecoderLayer>& l
     if (model.engine == ServingEngine::sglang) layer.page = checkpoint.options.page.given_or(kSglangPage);
     add_call(model, layer);
   }
+  if (model.engine == ServingEngine::vllm) model.images = images_of(checkpoint);
   std::ranges::stable_sort(model.layers, {},
                            [](const auto& layer) { return std::pair(layer.chunk, layer.window); });
   if (model.engine == ServingEngine::vllm && !checkpoint.options.page.given())

@@ -146,10 +146,7 @@ std::vector<DecoderLayer> read_layers(const Checkpoint& checkpoint, std::vector<
   std::vector<DecoderLayer> layers;
   for (const std::string& type : layer_types(checkpoint)) layers.push_back({checkpoint.text, type, {}});
   apply_own_keys(checkpoint.text, layers);
-  if (checkpoint.text.size({"kv_lora_rank"}) > 0) {
-    uncovered.emplace_back("latent attention (kv_lora_rank) is not covered");
-    return layers;
-  }
+  if (checkpoint.text.size({"kv_lora_rank"}) > 0) return layers;
   std::set<std::string> others;
   for (DecoderLayer& layer : layers) {
     if (layer.type == kFull || layer.type == kSliding || layer.type == kChunked) {

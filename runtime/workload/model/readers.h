@@ -14,6 +14,11 @@ void read_serving(const Checkpoint& checkpoint, Model& model);
 /// The distinct attention calls of the layers, as the engine makes them, each with its page.
 void read_calls(const Checkpoint& checkpoint, const std::vector<DecoderLayer>& layers, Model& model);
 
+/// Whether the tokens of an image see each other.
+Model::Images images_of(const Checkpoint& checkpoint);
+
+void read_latent(const Checkpoint& checkpoint, const std::vector<DecoderLayer>& layers, Model& model);
+
 void read_tower(const Checkpoint& checkpoint, Model& model);
 
 void read_matrices(const Checkpoint& checkpoint, const std::vector<DecoderLayer>& layers, Model& model);

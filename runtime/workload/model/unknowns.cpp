@@ -93,12 +93,12 @@ void note_masks(const Checkpoint& checkpoint, Model& model) {
   note(!keys.value("cross_attention_layers").is_null(), "cross attention");
 
   const Json& marked = keys.value("use_bidirectional_attention");
-  const bool images = marked == "vision" || checkpoint.top.has_quirk("bidirectional_images");
+  const bool images = images_of(checkpoint) != Model::Images::causal;
   const bool encoder = keys.type().find("bert") != std::string::npos && !keys.flag("is_decoder");
   const bool causal = keys.flag("is_causal", true) && checkpoint.top.flag("is_causal", true);
   note(encoder || !causal || (!images && !marked.is_null() && marked != false),
        "the cases are causal, so bidirectional attention");
-  note(images && checkpoint.vision, "in prompts with images, the bidirectional attention among image tokens");
+  note(images && checkpoint.vision && lower_case(checkpoint.options.engine) != "vllm", "in prompts with images, the bidirectional attention among image tokens");
 }
 
 }  // namespace

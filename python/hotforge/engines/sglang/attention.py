@@ -11,11 +11,11 @@ import torch
 from sglang.srt.layers.radix_attention import AttentionType
 
 from hotforge import flash_attention
-from hotforge.engines.cases import Limits, batch_cases, mask_keys
+from hotforge.engines.cases import DTYPES, Limits, batch_cases, mask_keys
 from hotforge.engines.sglang.limits import limits_of
 from hotforge.engines.takeover import REFUSALS, Kind, Takeover
 
-_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_E4M3 = torch.float8_e4m3fn
 
 NEEDED = frozenset(
     {"q", "k_cache", "v_cache", "page_table", "cache_seqlens", "cu_seqlens_q", "max_seqlen_q"}
@@ -23,13 +23,14 @@ NEEDED = frozenset(
 )
 # The last three change no result: the offsets of new keys where there are none, a schedule and a tiling.
 OPTIONAL = frozenset(
-    {"out", "sinks", "return_softmax_lse"} | {"cu_seqlens_k_new", "scheduler_metadata", "pack_gqa"}
+    {"out", "sinks", "return_softmax_lse", "k_descale", "v_descale"} | {"cu_seqlens_k_new", "scheduler_metadata", "pack_gqa"}
 )
 
 
 class Variant(NamedTuple):
     """What tells one kind of causal call from another. Any kernel takes sinks."""
 
+    # Of the cache, to which SGLang rounds the queries too.
     dtype: torch.dtype
     heads: int
     kv_heads: int
@@ -39,21 +40,24 @@ class Variant(NamedTuple):
     softcap: float
 
 
+def _out_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == _E4M3 else dtype
+
+
 def _layer_obstacle(layer: Any, runner: Any) -> str:
     """Why hotforge might be wrong or slower here, or an empty string."""
     backends = sorted({runner.prefill_attention_backend_str, runner.decode_attention_backend_str})
     depths = sorted({layer.head_dim, layer.v_head_dim})
+    cache = getattr(runner, "kv_cache_dtype_str", runner.kv_cache_dtype)
     reasons = {
-        "latent attention, for which hotforge has no kernel": runner.use_mla_backend,
+        "latent attention, which hotforge takes only in vLLM": runner.use_mla_backend,
         f"SGLang chose {' and '.join(backends)}, not fa3": "fa3" not in backends,
-        f"a model in {runner.dtype}": runner.dtype not in _DTYPES,
-        f"a cache of {runner.kv_cache_dtype}, on which SGLang's kernel is faster": (
-            runner.kv_cache_dtype != runner.dtype
-        ),
+        f"a model in {runner.dtype}": runner.dtype not in DTYPES,
+        f"a cache of {cache}": runner.kv_cache_dtype not in (runner.dtype, _E4M3) or cache == "mxfp8",
         "an embedding model": not runner.is_generation,
         "attention that is not causal": layer.is_cross_attention or layer.attn_type != AttentionType.DECODER,
         f"heads of depth {' and '.join(map(str, depths))}": (
-            len(depths) > 1 or layer.head_dim > 256 or layer.head_dim % 8
+            len(depths) > 1 or layer.head_dim > 256 or layer.head_dim % (16 // runner.kv_cache_dtype.itemsize)
         ),
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
@@ -73,7 +77,7 @@ def _call_obstacle(call: dict[str, Any]) -> str:
     q, k, v = call["q"], call["k_cache"], call["v_cache"]
     if q.ndim != 3 or k.ndim != 4 or k.shape != v.shape or not q.dtype == k.dtype == v.dtype:
         return f"attention of {q.dtype} {list(q.shape)} over {k.dtype} {list(k.shape)} and {list(v.shape)}"
-    if call["softmax_scale"] <= 0 or ("out" in given and call["out"].dtype != q.dtype):
+    if call["softmax_scale"] <= 0 or ("out" in given and call["out"].dtype != _out_dtype(q.dtype)):
         return "attention with a scale that is not positive, or an output of another dtype"
     return ""
 
@@ -91,7 +95,7 @@ class Attention:
             return
         left = -1 if layer.sliding_window_size is None else layer.sliding_window_size
         v = Variant(
-            runner.dtype,
+            runner.kv_cache_dtype,
             layer.tp_q_head_num,
             layer.tp_k_head_num,
             layer.head_dim,
@@ -101,11 +105,13 @@ class Attention:
         )
         # A draft's layer that is like the model's shares its kind.
         limits = self._kinds[v][1] if v in self._kinds else limits_of(runner)
-        keys = {"op": "attention", "dtype": _DTYPES[v.dtype], "heads": v.heads, "kv_heads": v.kv_heads}
+        keys = {"op": "attention", "dtype": DTYPES[_out_dtype(v.dtype)], "heads": v.heads, "kv_heads": v.kv_heads}
         keys |= {"depth": v.depth, "softcap": v.softcap, "layout": "paged", "page": v.page}
+        keys |= dict.fromkeys(("q_dtype", "kv_dtype"), "e4m3") if v.dtype == _E4M3 else {}
         mask = f"causal-window{left + 1}" if left >= 0 else "causal"
         cases = batch_cases(mask, keys | mask_keys(True, v.window), limits, decodes=True, prompts=True)
         description = f"{mask} attention, {v.heads}/{v.kv_heads} heads of depth {v.depth}, pages of {v.page}"
+        description += ", e4m3" * (v.dtype == _E4M3)
         self._kinds[v] = self._takeover.offer(name, description, cases), limits
 
     def install(self) -> None:
@@ -142,6 +148,8 @@ class Attention:
         if sequences > limits.sequences or max(tokens, queries) > limits.tokens:
             self._takeover.decline(f"a batch of {sequences} sequences and {tokens} tokens, beyond {limits}")
             return None
+        # As in FlashAttention, they mean nothing beside a 16-bit cache.
+        descales = {name: call.get(name) for name in ("k_descale", "v_descale") if q.dtype == _E4M3}
         try:
             return flash_attention(
                 q,
@@ -160,6 +168,7 @@ class Attention:
                 softcap=v.softcap,
                 sinks=call.get("sinks"),
                 workspace=self._takeover.workspace,
+                **descales,
             )
         except REFUSALS as error:
             self._takeover.decline(error)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -21,21 +22,33 @@ _E4M3_CACHES = ("fp8", "fp8_e4m3")
 
 @dataclasses.dataclass
 class Images:
-    """A batch's runs of tokens that see each other: for each sequence, their first and last positions."""
+    """A batch's runs of tokens that see each other."""
 
-    ranges: dict[int, list[tuple[int, int]]]
-    lengths: Tensor
+    # vLLM's metadata for all back ends. For each sequence, it has the runs' first and last positions.
+    common: Any
 
     @functools.cached_property
-    def bounds(self) -> Tensor:
-        """As Mask.spans takes them. A step that replays a graph never asks."""
+    def bounds(self) -> Tensor | None:
+        """As Mask.spans takes them; None if no query is in a run. A step that replays a graph never asks."""
+        common = self.common
+        queries = common.query_start_loc_cpu.diff().tolist()
+        lengths = common.seq_lens_cpu_upper_bound
+        # The bound is exact while a sequence is in its prompt.
+        starts = [0] * len(queries) if lengths is None else map(operator.sub, lengths.tolist(), queries)
         rows = [
-            [(first, last + 1) for first, last in self.ranges.get(sequence) or ()]
-            for sequence in range(len(self.lengths))
+            [(first, last + 1) for first, last in common.mm_req_doc_ranges.get(sequence) or () if last >= start]
+            for sequence, start in enumerate(starts)
         ]
-        most = max(map(len, rows))
+        if not (most := max(map(len, rows))):
+            return None
         padded = torch.tensor([row + [(0, 0)] * (most - len(row)) for row in rows], dtype=torch.int32)
-        return padded.to(self.lengths.device, non_blocking=True).view(len(rows), most, 2)
+        return padded.to(common.seq_lens.device, non_blocking=True)
+
+
+def _image_bounds(batch: Any) -> Tensor | None:
+    # vLLM's own copy says whether they apply: Gemma 4 clears it for its layers with no window.
+    held = (getattr(batch, name, None) for name in ("mm_prefix_range_tensor", "mm_prefix_query_range_tensor"))
+    return batch.images.bounds if any(each is not None for each in held) else None
 
 
 class Attends(_Stock):
@@ -95,7 +108,7 @@ class Attends(_Stock):
             "sink": self.sinks is not None,
             "batch_invariant": self.batch_invariant,
             **({"kv_dtype": "e4m3"} if self.e4m3 else {}),
-            **({"q_dtype": "e4m3"} if self.e4m3 and layer.query_quant is not None else {}),
+            **({"q_dtype": "e4m3"} if self.e4m3 and layer.impl.supports_quant_query_input else {}),
             **({"layout": "paged", "page": page} if self.cached else {"layout": "ragged"}),
         }
         masked = variant | mask_keys(self.cached, self.sliding_window)
@@ -184,8 +197,8 @@ class Attends(_Stock):
                 options["q_descale"] = layer._q_scale.view(1, -1)
         # The cache is [pages, Hkv, page, 2 D], with each key beside its value.
         k, v = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
-        if self.sees_images and batch.images:
-            options["mask"] = self._image_mask(batch.images.bounds)
+        if self.sees_images and (bounds := _image_bounds(batch)) is not None:
+            options["mask"] = self._image_mask(bounds)
         elif getattr(batch, "use_cascade", False):
             self._cascade(q, k, v, batch, out, options)
             return
@@ -217,10 +230,14 @@ class Offers(_Stock):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = vllm_config.compilation_config.static_forward_context
-        self._impls = [layers[name].impl for name in layer_names]
-        for name, impl in zip(layer_names, self._impls, strict=True):
-            if isinstance(impl, Attends):
-                impl.offer(name, layers[name], kv_cache_spec, vllm_config)
+        self._impls = []
+        for name in layer_names:
+            own = layers[name].impl
+            # A composite has one for batches with images, and another for the rest.
+            for impl in own.get_impl_variants() if hasattr(own, "get_impl_variants") else [own]:
+                self._impls.append(impl)
+                if isinstance(impl, Attends):
+                    impl.offer(name, layers[name], kv_cache_spec, vllm_config)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, *arguments: Any, **keywords: Any) -> Any:
         # The constructor runs inside the KV cache's memory pool, so the workspace waits for the first batch.
@@ -233,6 +250,6 @@ class Offers(_Stock):
                 # That saves a launch a step. FlashAttention makes its own schedule if it does get a call.
                 self.aot_schedule = False
         batch = super().build(common_prefix_len, common_attn_metadata, *arguments, **keywords)
-        ranges = common_attn_metadata.mm_req_doc_ranges
-        batch.images = Images(ranges, batch.seq_lens) if ranges and any(ranges.values()) else None
+        if common_attn_metadata.mm_req_doc_ranges:
+            batch.images = Images(common_attn_metadata)
         return batch

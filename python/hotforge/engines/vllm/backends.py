@@ -39,6 +39,9 @@ class TritonBackend(triton_attn.TritonAttentionBackend):
 def register(takeover: Takeover) -> None:
     """For the layers that are made from now on, unless another plugin has replaced their back end."""
     backends = {AttentionBackendEnum.FLASH_ATTN: FlashBackend, AttentionBackendEnum.TRITON_ATTN: TritonBackend}
+    composite = getattr(AttentionBackendEnum, "TRITON_FLASH_ATTN", None)
+    if composite is not None and not composite.is_overridden():
+        register_backend(composite, f"{__package__}.composite.CompositeBackend")
     for name, backend in backends.items():
         if not name.is_overridden():
             register_backend(name, f"{__name__}.{backend.__name__}")

@@ -1,0 +1,1 @@
+hotforge_tests(latent_attention test_support fake_driver)
