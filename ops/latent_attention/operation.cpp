@@ -19,7 +19,7 @@ struct Keywords : Args {
 
 P problem_of(const Call& call) {
   const Args& args = call.args;
-  const auto count = static_cast<int>(call.sizes.batch);
+  const auto count = std::max(static_cast<int>(call.sizes.batch), 1);
   const auto queries = static_cast<int>(call.sizes.queries);
   const auto keys = static_cast<int>(call.sizes.keys);
   const std::int64_t pool = std::int64_t{call.params.pages} * call.params.page.value;

@@ -36,6 +36,8 @@ def use_plain_torch():
     plain.replace(patch, "merge_attention", _merge_attention)
     plain.replace(patch, "latent_attention", plain.latent_attention)
     plain.replace(patch, "fp8_index", fp8_index)
+    # It would refuse a mask's tensors for being on the CPU.
+    patch.setattr("hotforge._native.check_mask", lambda parts: None)
     hotforge.preload = preload
     return cases
 

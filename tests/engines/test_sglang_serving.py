@@ -25,6 +25,11 @@ def window_sinks_and_cap(model):
     )
 
 
+def cache_scales(model):
+    layer, _ = engine.layers_of(model)
+    layer.k_scale, layer.v_scale = torch.tensor(0.25), torch.tensor(4.0)
+
+
 @pytest.mark.parametrize(
     ("options", "taken"),
     [
@@ -34,8 +39,9 @@ def window_sinks_and_cap(model):
             {"change": window_sinks_and_cap, "page_size": 16, "enable_mixed_chunk": True},
             [f"1 layer: {PLAIN.replace('causal', 'causal-window8')}6", f"1 layer: {PLAIN}6"],
         ),
+        ({"change": cache_scales, "kv_cache_dtype": "fp8_e4m3"}, [f"2 layers: {PLAIN}, e4m3"]),
     ],
-    ids=["defaults", "drafts", "windows"],
+    ids=["defaults", "drafts", "windows", "e4m3"],
 )
 def test_it_takes_every_call_and_the_text_is_stocks(options, taken):
     stock, ours = serve("", **options), serve(**options)
@@ -54,7 +60,7 @@ def not_causal(model):
     ("options", "line"),
     [
         ({"enable": "indexer"}, "leaves 2 layers: HOTFORGE_ENABLE does not name attention"),
-        ({"kv_cache_dtype": "fp8_e4m3"}, "leaves 2 layers: a cache of torch.float8_e4m3fn"),
+        ({"dtype": "float16", "kv_cache_dtype": "bfloat16"}, "leaves 2 layers: a cache of bf"),
         ({"attention_backend": "torch_native"}, "leaves 2 layers: SGLang chose torch_native, not fa3"),
         ({"change": not_causal}, "leaves 2 layers: attention that is not causal"),
         ({"enable_deterministic_inference": True}, "stands aside: deterministic inference"),

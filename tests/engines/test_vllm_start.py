@@ -1,5 +1,6 @@
 """What the plugin takes, leaves and says as a worker starts."""
 
+import importlib
 import inspect
 import subprocess
 import sys
@@ -136,32 +137,20 @@ def test_it_takes_only_the_parts_named(part, left, monkeypatch):
     assert is_stock(worker) == (left == "attention")
 
 
+TRITON = {"attention_config": {"backend": "TRITON_ATTN"}}
 LEFT = {
     "a decoder that is not causal": (attention(PrefillPrefixLMAttention), {}),
     "cross attention": (attention(attn_type="encoder_decoder"), {}),
     "ALiBi": (attention(alibi_slopes=[0.5] * engine.HEADS), {}),
-    "heads of depth 512": (attention(depth=512), {}),
-    "a cache of fp8": (attention(), {"kv_cache_dtype": "fp8"}),
+    "heads of depth 264": (attention(depth=264), TRITON),
+    "a cache of fp8_e5m2": (attention(), {"kv_cache_dtype": "fp8_e5m2", **TRITON}),
+    "chunks that look back": (attention(per_layer_sliding_window=8, chunk_lookback=1), TRITON),
     "cudagraph_mode=FULL": (attention(), {"compilation_config": {"cudagraph_mode": "FULL"}}),
     "a window that keeps the prompt": (attention(), {"model": {"rswa_window": 128}}),
-    "image tokens that see each other": (
-        attention(),
-        {
-            "model": {"is_mm_prefix_lm": True},
-            "attention_config": {"backend": "FLASH_ATTN", "flash_attn_version": 4},
-        },
-    ),
 }
 
 
-UNSEEN = pytest.mark.xfail(
-    not engine.OLD,
-    reason="0.36's spec lacks non_causal, so the layer is taken and each call left",
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("reason", [pytest.param(each, marks=[UNSEEN] * ("causal" in each)) for each in LEFT])
+@pytest.mark.parametrize("reason", LEFT)
 @own_process
 def test_a_layer_that_it_leaves_runs_vllms_kernel_and_loads_none(reason):
     cases = kernels.use_plain_torch()
@@ -272,21 +261,29 @@ def test_the_real_worker_has_what_the_tests_own_does():
         assert list(real.parameters) == list(own.parameters)
 
 
+# A helper must not hide a method of vLLM's by chance.
+OVERRIDES = {
+    "backends": {"forward", "build"},
+    "latent_dense": {"forward_mqa", "_schedule_decode"},
+    "latent_sparse": {"forward_mqa" if engine.OLD else "_forward_mqa_kernel"}
+    | {"_fp8_flash_mla_kernel", "_bf16_flash_mla_kernel"},
+    "latent_prompts": {"clone", "_flash_attn_varlen_diff_headdims"},
+}
+
+
+@pytest.mark.parametrize("module", OVERRIDES)
 @own_process
-def test_every_override_takes_what_vllms_method_does():
-    from hotforge.engines.vllm.attention import HotforgeBackend, HotforgeBuilder, HotforgeImpl
-
-    def parameters(function):
-        return [
-            (each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()
-        ]
-
+def test_every_override_is_meant_and_takes_what_vllms_method_does(module):
+    module, expected = importlib.import_module(f"hotforge.engines.vllm.{module}"), OVERRIDES[module]
     overrides = set()
-    for own in (HotforgeBackend, HotforgeBuilder, HotforgeImpl):
-        for name, function in inspect.getmembers(own, inspect.isfunction):
-            if name in vars(own) and hasattr(own.__base__, name):
+    for _, own in inspect.getmembers(module, inspect.isclass):
+        stock = own.__bases__[-1]
+        if own.__module__ != module.__name__ or not stock.__module__.startswith("vllm."):
+            continue
+        added = {name for base in own.__mro__ if base not in stock.__mro__ for name in vars(base)}
+        for name in {name for name in added if hasattr(stock, name) and not name.startswith("_abc_")}:
+            if not name.startswith(("__", "get_")):
                 overrides.add(name)
-                if not function.__code__.co_flags & inspect.CO_VARKEYWORDS:
-                    assert parameters(function) == parameters(getattr(own.__base__, name)), name
-    # A helper must not hide a method of vLLM's by chance.
-    assert overrides == {"__init__", "forward", "build", "get_impl_cls", "get_builder_cls"}
+                ours, theirs = (inspect.signature(getattr(each, name)) for each in (own, stock))
+                ours.bind(**dict.fromkeys(theirs.parameters))
+    assert overrides == expected

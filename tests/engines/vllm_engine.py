@@ -22,7 +22,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils import deep_gemm
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends import flash_attn, triton_attn
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.utils import AttentionGroup
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
@@ -44,15 +44,18 @@ def _stock(name):
     return lambda *arguments, **keywords: stock_calls.append(name)
 
 
-def _write_cache(key, value, key_cache, value_cache, slots, *quantisation):
+def _write_cache(key, value, key_cache, value_cache, slots, dtype, k_scale, v_scale):
+    if dtype.startswith("fp8"):
+        key, value = key / k_scale, value / v_scale
+        key_cache, value_cache = (each.view(torch.float8_e4m3fn) for each in (key_cache, value_cache))
     rows = (slots >= 0).nonzero()[:, 0]
     places = slots[rows] // key_cache.shape[1], slots[rows] % key_cache.shape[1]
     key_cache[places], value_cache[places] = key[rows].to(key_cache), value[rows].to(value_cache)
 
 
-flash_attn.flash_attn_varlen_func = _stock("attention")
+flash_attn.flash_attn_varlen_func = triton_attn.unified_attention = _stock("attention")
 flash_attn.get_scheduler_metadata = _stock("schedule")
-flash_attn.reshape_and_cache_flash = _write_cache
+flash_attn.reshape_and_cache_flash = triton_attn.triton_reshape_and_cache_flash = _write_cache
 deep_gemm.has_deep_gemm = lambda: True
 deep_gemm._import_deep_gemm = lambda: SimpleNamespace(
     fp8_fp4_mqa_logits=_stock("index"), fp8_fp4_paged_mqa_logits=_stock("paged index")
@@ -114,6 +117,8 @@ class Batch:
     # As in a graph, which is captured with the whole context for a bound.
     max_keys: int = 0
     causal: bool = True
+    # For each sequence, the first and last positions of its images.
+    images: dict[int, list[tuple[int, int]]] | None = None
 
     @property
     def offsets(self):
@@ -198,6 +203,7 @@ class Worker(WorkerBase):
             block_table_tensor=table,
             slot_mapping=slots,
             causal=batch.causal,
+            mm_req_doc_ranges=batch.images,
         )
         metadata = self.builders[name].build(common_prefix_len=batch.shared, common_attn_metadata=common)
         with set_forward_context({name: metadata}, self.vllm_config, slot_mapping={name: slots}):

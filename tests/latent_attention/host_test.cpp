@@ -146,6 +146,10 @@ TEST(LatentCases, ARecordedCallReadsBackAsTheSameKernelAndBucket) {
   calls[6].q.shape[0] = calls[6].out.shape[0] = calls[6].indices.shape[0] = 4000;
   calls[7].cache = tensor(bf16, {1, 1 << 22, 576});
   calls[8].indices.shape[1] = 0;
+  // Tokens of no sequence.
+  calls.push_back(dense());
+  calls[9].q_offsets.shape[0] = 1;
+  calls[9].page_table.shape[0] = calls[9].kv_lengths.shape[0] = 0;
   for (const Args& args : calls) {
     const auto problem = kOperation.problem(&args);
     Json written;

@@ -211,7 +211,7 @@ CALLS = {
     "varlen": lambda **options: flash_attn_varlen_func(ROWS, ROWS, ROWS, None, **options),
     "cache": lambda **options: flash_attn_with_kvcache(ROWS, ROWS, ROWS, **options),
 }
-TENSORS = "qv block_sparse_tensors rel_bias sfq sfk sfv gather_kv_indices gather_kv_valid_length"
+TENSORS = "block_sparse_tensors rel_bias sfq sfk sfv gather_kv_indices gather_kv_valid_length"
 
 
 @pytest.mark.parametrize(
@@ -222,6 +222,7 @@ TENSORS = "qv block_sparse_tensors rel_bias sfq sfk sfv gather_kv_indices gather
         ("dense varlen", "dropout_p", 0.1, "0.1"),
         ("varlen cache", "only_qv", True, "True"),
         ("varlen", "q_v", ONE, "a tensor"),
+        ("dense varlen cache", "qv", ONE, "a tensor"),
         ("varlen", "cp_world_size", 2, "2"),
         ("varlen", "dynamic_causal", torch.ones(1, 1), r"\[1, 1\]"),
         ("varlen", "output_scale", torch.ones(2), r"\[2\]"),

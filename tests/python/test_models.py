@@ -102,13 +102,20 @@ def test_cases_are_the_calls_that_the_class_makes(name, varied):
 
 
 @pytest.mark.parametrize("name", [name for name in TYPES["text"] if name not in DECODERS])
-def test_latent_attention_is_named(name):
-    for file in ({"model_type": name}, saved(CLASSES[name]())):
-        try:
-            gaps = "; ".join(Workload.parse(file).uncovered)
-        except InvalidArgumentError as error:
-            gaps = str(error)
-        assert "latent attention" in gaps and "unknown" not in gaps
+def test_latent_attention_has_the_depths_of_the_class(name):
+    config = CLASSES[name]()
+    heads, rotary = config.num_attention_heads, config.qk_rope_head_dim
+    for file in ({"model_type": name}, saved(config)):
+        workload = Workload.parse(file)
+        assert workload.uncovered == []
+        assert {kind[:4] for kind in kinds(file)} == {
+            (heads, heads, config.qk_nope_head_dim + rotary, config.v_head_dim)
+        }
+        assert {
+            (case["heads"], case.get("depth", 576), case.get("v_depth", 512), case.get("top_k"))
+            for case in json.loads(workload.text())["cases"]
+            if case["op"] == "latent_attention"
+        } == {(heads, config.kv_lora_rank + rotary, config.kv_lora_rank, getattr(config, "index_topk", None))}
 
 
 @pytest.mark.parametrize("name", TYPES["multimodal"])
