@@ -23,7 +23,7 @@ struct Profile {
     waves = static_cast<double>(tiles) / gpu.sms;
     rows = sizes.queries * pack;
     most_keys = sizes.keys;
-    decoding = sizes.queries <= kDecodeQueries;
+    decoding = sizes.queries <= kDecodeQueries || (paged && sizes.batch >= 8 && sizes.total_queries <= 64 * sizes.batch && keys >= 1024);
     sliced = problem.variant.slice_depth() != problem.variant.value_depth;
     // A few unpaged sequences with as many queries each are taken to be alike. A cache's keys may be any
     // number.
@@ -53,6 +53,7 @@ struct Profile {
   /// Of one sequence and one group of heads.
   std::int64_t rows;
   std::int64_t most_keys;
+  /// Whether most of the sequences may be decoding.
   bool decoding;
   bool sliced;
   /// Whether the batch needs the balanced scheduler, and whether that may have to cut work tiles.

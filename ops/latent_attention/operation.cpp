@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "framework/model.h"
 #include "framework/views.h"
 #include "runtime/call.h"
 
@@ -20,7 +19,7 @@ struct Keywords : Args {
 
 P problem_of(const Call& call) {
   const Args& args = call.args;
-  const auto count = static_cast<int>(call.sizes.batch);
+  const auto count = std::max(static_cast<int>(call.sizes.batch), 1);
   const auto queries = static_cast<int>(call.sizes.queries);
   const auto keys = static_cast<int>(call.sizes.keys);
   const std::int64_t pool = std::int64_t{call.params.pages} * call.params.page.value;
@@ -58,6 +57,8 @@ void read_case(CaseReader& reader, P& problem) {
   problem.batch = read_batch(reader, kMaxSequences, kMaxKeys);
   if (const std::int64_t rows = problem.batch.tokens() * v.heads; rows > kMaxRows)
     refuse("batch has {} query rows over all heads; the limit is {}", rows, kMaxRows);
+  if (v.sparse && problem.batch.tokens() > kMaxSequences)
+    refuse("batch has {} tokens; with top_k, the limit is {}", problem.batch.tokens(), kMaxSequences);
 }
 
 void write_case(const P& problem, Json& object) {
@@ -140,6 +141,7 @@ const Declared<P>& kOperation = declare<P>({
     .read = read_case,
     .write = write_case,
     .reorder = reorder,
+    .model = add_cases,
 });
 // clang-format on
 
