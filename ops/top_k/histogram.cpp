@@ -41,32 +41,39 @@ std::vector<Config> candidates(const TopKProblem& problem, const Gpu& gpu, const
   const auto keys = static_cast<int>(std::clamp<std::int64_t>(problem.sizes.keys, 1, kMaxHeld));
   const int largest = gpu.arch < 90 ? 1 : static_cast<int>(std::bit_floor<unsigned>(gpu.cluster_blocks));
   std::vector<Config> configs;
-  const auto add = [&](int threads, int items, int cluster) {
-    items = pinned_or(pins, "items", 32, items);
+  const auto add = [&](int threads, int cluster, bool eager = true) {
+    const int items = pinned_or(pins, "items", 32, 32);
     threads = std::clamp(std::max(threads, 2 * problem.variant.room / items), 256, 1024);
     threads = pinned_or(pins, "threads", 1024, threads);
-    if (threads * items < 2 * problem.variant.room) items = 32;
     cluster = pinned_or(pins, "cluster", 16, std::clamp(cluster, 1, std::min(largest, 8192 / threads)));
+    // On a full GPU, prefetched scores push others out of L2.
     configs.push_back(defaults_of(kSettings)
                           .set("threads", std::min(threads, 8192 / cluster))
-                          .set("items", items)
-                          .set("cluster", cluster));
+                          .set("cluster", cluster)
+                          .set("prefetch", rows <= gpu.sms ? 1 : 0)
+                          .set("eager", eager ? 1 : 0));
   };
-  // A cluster's barriers cost as much as a block takes for this many scores.
-  constexpr int kAlone = 16384;
-  const int spare = static_cast<int>(std::bit_floor<unsigned>(gpu.sms / rows));
-  const int cluster = keys > kAlone ? std::clamp(std::min(spare, 2 * keys / kAlone), 1, largest) : 1;
-  const int each = keys / cluster;
-  if (spare > 0) {
-    add(std::max(each, cluster > 1 ? kAlone : 0) / 32, 32, cluster);
-    add(each / 16, 16, cluster);
-    if (cluster > 1) add(512, 32, cluster / 2);
-    if (cluster > 1) add(256, 32, 2 * cluster);
+  // A block of 1024 threads holds so many scores, and takes no longer for them than a cluster does.
+  constexpr int kAlone = 32768;
+  if (rows <= gpu.sms) {
+    // Half of the GPU stays free for the next launch. Most of a graph's calls are far below their bound.
+    const auto spare = static_cast<int>(std::bit_floor<unsigned>(gpu.sms / 2 / rows));
+    const int cluster = keys > kAlone ? std::clamp(std::min(spare, keys / 8192), 1, largest) : 1;
+    const int threads = cluster >= 8 ? 512 : keys / 32;
+    add(threads, cluster);
+    add(threads, cluster, false);
+    if (keys > kAlone) {
+      add(512, 2 * cluster, false);
+      add(1024, 2 * cluster);
+      add(keys / 32 / cluster, cluster, false);
+    }
+    add(keys / 32, 1);
+    return configs;
   }
-  // Two blocks on an SM take turns to wait for memory.
-  add(std::min(each, kAlone) / 32, 32, cluster);
-  add(keys / 32, 32, 1);
-  if (keys > kAlone) add(512, 32, 2 * cluster);
+  // The rows of a prompt are about as long as their bound. Otherwise two blocks on an SM suit any length.
+  constexpr int kMostDecodes = 1024;
+  add(std::min(keys / 32, rows > kMostDecodes && keys == kAlone ? 1024 : 512), 1);
+  for (const int threads : {256, 512, 1024}) add(std::min(keys / 32, threads), 1);
   return configs;
 }
 

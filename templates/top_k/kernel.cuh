@@ -89,17 +89,25 @@ struct Device {
   HF_INLINE static u32 warp_max(u32 value) { return __reduce_max_sync(ptx::kAllLanes, value); }
 };
 
-/// A cluster takes a row. `run` takes any parameters with `rows`, `k` and `row(index)`.
+/// A cluster takes a row. `run` takes any parameters with `rows`, `k`, `guess` and `row`.
 template <class T>
 struct Kernel : LaunchBounds<T::kSettings.threads, 1024 / T::kSettings.threads> {
+  static constexpr int kGuessedScores = 4096;
+
   HF_INLINE static void run(const auto& p) {
     using Rows = Selection<T, Device<T::kSettings.cluster>>;
     if (T::kSettings.eager) ptx::let_next_kernel_start();
-    Rows::reset();
+    Rows::start();
+    // A prompt's last rows are its longest, and the likeliest to be in L2.
+    const int index = p.rows - 1 - static_cast<int>(blockIdx.x / T::kSettings.cluster);
+    const Row guess = p.guess(index);
+    const bool guesses = T::kSettings.prefetch && blockIdx.x % T::kSettings.cluster == 0;
     ptx::wait_for_previous_kernel();
     if (!T::kSettings.eager) ptx::let_next_kernel_start();
-    // A prompt's last rows are its longest, and the likeliest to be in L2.
-    Rows::run(p.row(p.rows - 1 - static_cast<int>(blockIdx.x / T::kSettings.cluster)), p.k);
+    if (const int first = 32 * static_cast<int>(threadIdx.x);
+        guesses && first < least(guess.size, kGuessedScores))
+      asm volatile("prefetch.global.L1 [%0];" : : "l"(guess.scores + first));
+    Rows::run(p.row(index), p.k);
   }
 };
 

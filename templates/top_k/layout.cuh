@@ -21,7 +21,7 @@ struct Settings {
   int alone;
   /// Up to so many contenders are ranked against each other, in place of another histogram.
   int few;
-  /// Asks L2 for a block's next tile while it works on this one.
+  /// Asks for a row's first scores while its range is read, and for a block's next tile during this one.
   bool prefetch;
   /// Lets the next kernel start even before the previous one has ended.
   bool eager;
@@ -53,7 +53,8 @@ class Share {
   Share() = default;
   HF_INLINE Share(const Row& row, Settings s, int rank, int blocks) {
     const auto skew = static_cast<int>(bit_cast<u64>(row.scores) / 4 % 4);
-    const auto each = static_cast<int>(round_up<u32>(ceil_div<u32>(row.size + skew, blocks), s.segment()));
+    const auto each = static_cast<int>(
+        round_up<u32>(blocks > 1 ? ceil_div<u32>(row.size + skew, s.cluster) : row.size + skew, s.segment()));
     rest_ = {least(rank * each - skew, row.size), least((rank + 1) * each - skew, row.size)};
     several_ = each > s.tile();
   }
@@ -88,6 +89,8 @@ struct Progress {
   Share share;
   Span span;
   int blocks;
+  /// Those that have not left.
+  int threads;
 };
 
 /// `kRoom` is the largest k.

@@ -59,6 +59,11 @@ struct Params {
   /// Of each sequence, if there is no `row_sequences`.
   int rows_each;
 
+  /// Scores that the row's range is likely to start with.
+  HF_INLINE Row guess(int index) const {
+    return {scores + index * scores_row, starts != nullptr ? 0 : columns, nullptr};
+  }
+
   /// Whatever the device's arrays hold, this keeps every access inside its tensor.
   HF_INLINE Row row(int index) const {
     const Range range =

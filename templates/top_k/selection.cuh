@@ -16,22 +16,30 @@ template <class T, class M>
 class Selection {
  public:
   /// Touches no global memory. Every thread calls it before run().
-  HF_INLINE static void reset() {
-#pragma unroll
-    for (int first = 0; first < kBins; first += kThreads) shared().bins[first + M::thread()] = 0;
-    if (M::thread() == 0) shared().contender_count = 0;
+  HF_INLINE static void start() {
+    reset();
+    // For the warps that leave early.
+    if (M::thread() < 32) {
+      shared().warp_totals[M::thread()] = 0;
+      shared().warp_windows[M::thread()] = {~0U, 0};
+    }
+    M::sync_block();
   }
 
   HF_INLINE static void run(const Row& row, int k) {
     const int blocks = row.size > k ? Share::blocks_for(row, T::kSettings) : 1;
     if (M::rank() >= blocks) return;
-    if (row.size <= k) return write(row, 0, k, [&](int i) { return i < row.size ? i : -1; });
+    if (row.size <= k) return write(row, 0, k, kThreads, [&](int i) { return i < row.size ? i : -1; });
 
-    Progress now{row, {row, T::kSettings, M::rank(), blocks}, {}, blocks};
+    // A short row needs warps for its scores and one for the sample. Others would only slow those down.
+    const int needed = static_cast<int>(ceil_div<u32>(row.size + 3, 32 * kItems) + 1) * 32;
+    const int threads = blocks > 1 ? kThreads : clamped(needed, kFewestThreads, kThreads);
+    if (M::thread() >= threads) return;
+    const bool samples = M::thread() >= threads - 32;
+    if (samples) fetch_sample(row);
+    Progress now{row, {row, T::kSettings, M::rank(), blocks}, {}, blocks, threads};
     now.span = now.share.next(T::kSettings, 0);
-    const bool samples = M::thread() >= kThreads - 32;
     if (samples) {
-      fetch_sample(row);
       // A block's first tile may be unlike the rest of its row, so several tiles get the widest range.
       shared().margin = Scale::margin(k, now.share.has_several_tiles() ? k : row.size);
       shared().progress = now;
@@ -48,7 +56,7 @@ class Selection {
       if (T::kSettings.prefetch && !now.span.last) prefetch(shared().progress);
       const Range places = pick(now.span.last && now.blocks > 1, tile, holds_scores(now.span), k, floor);
       if (const Progress end = shared().progress; end.span.last)
-        return write(end.row, places.begin, places.size(),
+        return write(end.row, places.begin, places.size(), end.threads,
                      [&](int i) { return index_at(end.span, shared().picked[i]); });
     }
   }
@@ -57,12 +65,20 @@ class Selection {
   using Scores = Tile<T, M>;
 
   static constexpr int kThreads = T::kSettings.threads;
+  static constexpr int kFewestThreads = least(kThreads, kMaxFew);
   static constexpr int kItems = T::kSettings.items;
   /// A word counts taken scores below this bit, and open ones from it up.
   static constexpr int kOpenShift = 13;
   static_assert(kMaxK < 1 << kOpenShift && kMaxHeld < 1 << (32 - kOpenShift));
 
   HF_INLINE static SharedOf<T>& shared() { return M::template shared<SharedOf<T>>(); }
+
+  HF_INLINE static void reset() {
+    if (M::thread() >= kFewestThreads) return;
+#pragma unroll
+    for (int first = 0; first < kBins; first += kFewestThreads) shared().bins[first + M::thread()] = 0;
+    if (M::thread() == 0) shared().contender_count = 0;
+  }
 
   /// The same for all of a warp.
   HF_INLINE static bool holds_scores(const Span& span) {
@@ -94,14 +110,16 @@ class Selection {
     M::wait_for_fetches();
     const u32* const sample = shared().sample + 4 * (M::thread() & 31);
     const auto finite = [&](int i) {
-      return (sample[i] & ~kSignBit) < kInfinityBits ? key_of(sample[i]) : 0;
+      const auto score = bit_cast<float>(sample[i]);
+      return fabsf(score) < kInfinity ? score : -kInfinity;
     };
-    const u32 left = most(finite(0), finite(1));
-    const u32 right = most(finite(2), finite(3));
-    const u32 middle = M::warp_min(most(left, right) - 1) + 1;
-    const u32 high = M::warp_max(least(left, right));
-    const Scale scale = Scale::around(score_of(middle), score_of(most(middle, high)), shared().margin);
-    if (M::thread() == kThreads - 1) shared().scale = scale;
+    const float left = fmaxf(finite(0), finite(1));
+    const float right = fmaxf(finite(2), finite(3));
+    const float best = fmaxf(left, right);
+    const u32 middle = M::warp_min(key_of(bit_cast<u32>(best > -kInfinity ? best : kInfinity)));
+    const u32 high = M::warp_max(key_of(bit_cast<u32>(fminf(left, right))));
+    const Scale scale = Scale::around(score_of(middle), score_of(high), shared().margin);
+    shared().scale = scale;
   }
 
   /// Lists this block's part of the team's best k in `picked`, and returns where they go among the k.
@@ -214,19 +232,19 @@ class Selection {
     return now;
   }
 
-  /// Writes `count` results from `first` on. A negative index pads.
-  HF_INLINE static void write(const Row& row, int first, int count, auto index_of) {
+  /// So many threads write `count` results from `first` on. A negative index pads.
+  HF_INLINE static void write(const Row& row, int first, int count, int threads, auto index_of) {
     // A batch's reads of the page table overlap.
-    constexpr int kBatch = least(T::kRoom / kThreads, 4);
+    constexpr int kBatch = least(T::kRoom / kFewestThreads, 4);
 #pragma unroll 1
-    for (int start = M::thread(); start < count; start += kBatch * kThreads) {
+    for (int start = M::thread(); start < count; start += kBatch * threads) {
       int results[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) results[i] = index_of(least(start + i * kThreads, count - 1));
+      for (int i = 0; i < kBatch; ++i) results[i] = index_of(least(start + i * threads, count - 1));
       row.translate(results);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (start + i * kThreads < count) M::global(row.out)[first + start + i * kThreads] = results[i];
+        if (start + i * threads < count) M::global(row.out)[first + start + i * threads] = results[i];
       }
     }
   }

@@ -60,15 +60,17 @@ TEST_F(TopKModel, WildRangesAndTablesStayInsideTheirTensors) {
 }
 
 TEST_F(TopKModel, RealConfigsAreExact) {
-  expect_exact(testing::real_kernels()[0], {.shortest = 2049, .longest = 30000, .k = 2048}, 1);
+  for (const int longest : {4000, 17000, 50000})
+    expect_exact(testing::real_kernels()[0], {.shortest = 2049, .longest = longest, .k = 2048}, longest);
   for (const Scores scores : {Scores::normal, Scores::levels, Scores::any_bits})
     expect_exact(testing::real_kernels()[1], {1, 131072, 140000, 4096, scores}, 2);
 }
 
 TEST_F(TopKModel, UsualScoresNeedOneHistogram) {
-  // The sample's barrier, two for the histogram, three to rank the few, and two to list the winners.
+  // One at the start, one for the sample, two for the histogram, three to rank the few, and two to list the
+  // winners.
   for (const Scores scores : {Scores::normal, Scores::narrow, Scores::rounded, Scores::rising})
-    EXPECT_LE(expect_exact(testing::real_kernels()[0], {12, 2100, 8000, 2048, scores}, 3), 8);
+    EXPECT_LE(expect_exact(testing::real_kernels()[0], {12, 2100, 8000, 2048, scores}, 3), 9);
 }
 
 TEST(TopKDefinition, TiesGoToTheLowerIndexAndNanIsLowest) {
@@ -117,9 +119,9 @@ RC_GTEST_PROP(TopKMaths, AWindowsBinsHoldEachOfItsKeysOnce, ()) {
 }
 
 RC_GTEST_PROP(TopKMaths, TilesCoverARowOnceInOrderFromAlignedAddresses, ()) {
-  const Settings s{.threads = 256 << between(0, 2), .items = 32 >> between(0, 1)};
-  const int k = between(1, s.tile() / 2);
   const int blocks = 1 << between(0, 4);
+  const Settings s{.threads = 256 << between(0, 2), .items = 32 >> between(0, 1), .cluster = blocks};
+  const int k = between(1, s.tile() / 2);
   const std::intptr_t first = between(4, 7);
   const Row row{reinterpret_cast<const float*>(4 * first), between(k + 1, 1 << 20), nullptr};
   int next = 0;

@@ -27,7 +27,7 @@ std::vector<Config> every_candidate(int k) {
 
 /// One block, and a cluster where the GPU has them.
 std::vector<Config> two_forms() {
-  return {Config("threads=256 cluster=1"),
+  return {Config("threads=1024 cluster=1"),
           Config(current_gpu().arch >= 90 ? "threads=512 cluster=8" : "threads=512")};
 }
 
@@ -55,7 +55,8 @@ class TopKCases : public TopKTest {};
 
 TEST_F(TopKSmoke, EveryKindOfScoresAtEveryLength) {
   on_each(two_forms(), {.rows = 30, .longest = 4200, .k = 2048});
-  on_each(two_forms(), {.shortest = 4200, .longest = 40000, .k = 2048}, 2);
+  for (const int longest : {16000, 70000})
+    on_each(two_forms(), {.shortest = 4200, .longest = longest, .k = 2048});
   on_each(two_forms(), {.shortest = 100000, .longest = 170000, .k = 2000});
 }
 
@@ -90,8 +91,9 @@ TEST_F(TopKCases, ManyRowsAreAllRight) {
 TEST_F(TopKCases, EverySettingThatCanBePinned) {
   std::vector<Config> configs;
   for (const char* pins :
-       {"threads=128 cluster=1", "threads=512 items=8 cluster=1 few=32", "cluster=1 few=256",
-        "cluster=1 prefetch=0 eager=0", "cluster=4 alone=0", "cluster=2 threads=128 alone=64"}) {
+       {"threads=128 cluster=1", "items=16 cluster=1", "threads=512 items=8 cluster=1 few=32",
+        "cluster=1 few=256", "cluster=1 prefetch=0 eager=0", "cluster=4 alone=0",
+        "cluster=2 threads=128 alone=64"}) {
     if (current_gpu().arch >= 90 || Config(pins).number("cluster") == 1) configs.emplace_back(pins);
   }
   for (const int longest : {6000, 90000}) on_each(configs, {.rows = 30, .longest = longest, .k = 2048}, 3);

@@ -16,6 +16,10 @@ struct SelectionParams {
   bool relative;
   bool pool_rows;
 
+  HF_INLINE topk::Row guess(int token) const {
+    return {index.out + token * index.out_token, index.columns, nullptr};
+  }
+
   HF_INLINE topk::Row row(int token) const {
     const Sequence s = sequence_at(index, {1, 1}, token);
     const Range keys = s.tokens.holds(token) ? index.visible(s, token) : Range{0, 0};

@@ -110,7 +110,11 @@ int Machine::run(Cluster cluster, unsigned seed, const std::function<void()>& ke
     const std::span fibers = std::span(own.fibers).subspan(block * cluster.threads, cluster.threads);
     const auto before = std::ssize(ready);
     if (all_wait(fibers, Waits::exit)) scramble(own.memory[block]);
-    if (all_wait(fibers, Waits::block)) release(block * warps, warps);
+    // A block's barrier does not wait for warps that have left. Here those are its last ones.
+    const auto staying =
+        static_cast<int>(std::ranges::find(fibers, Waits::exit, &Fiber::waits) - fibers.begin());
+    if (all_wait(fibers.first(staying), Waits::block) && all_wait(fibers.subspan(staying), Waits::exit))
+      release(block * warps, staying / 32);
     if (all_wait(own.fibers, Waits::cluster)) release(0, count / 32);
     std::shuffle(ready.begin() + before, ready.end(), own.random);
   }

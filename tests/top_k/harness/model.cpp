@@ -17,7 +17,7 @@ constexpr ModelKernel kKernel{
     kSettings, kRoom, [](const topk::Row& row, int k, unsigned seed) {
       using Selection = topk::Selection<Traits<kSettings, kRoom>, Machine>;
       return Machine::run({kSettings.cluster, kSettings.threads, sizeof(topk::Shared<kRoom>)}, seed, [&] {
-        Selection::reset();
+        Selection::start();
         Selection::run(row, k);
       });
     }};
@@ -26,7 +26,7 @@ constexpr ModelKernel kKernel{
 constexpr ModelKernel kSmall[] = {kKernel<topk::Settings{64, 8, 1, 16, 32, true}, 256>,
                                   kKernel<topk::Settings{64, 16, 4, 0, 32, true}, 512>,
                                   kKernel<topk::Settings{64, 32, 2, 24, 64, false}, 1024>};
-constexpr ModelKernel kReal[] = {kKernel<topk::Settings{256, 32, 1, 16, 128, true}, 2048>,
+constexpr ModelKernel kReal[] = {kKernel<topk::Settings{512, 32, 1, 16, 128, true}, 2048>,
                                  kKernel<topk::Settings{256, 32, 16, 16, 128, true}, 4096>};
 
 }  // namespace
