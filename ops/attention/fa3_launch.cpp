@@ -60,7 +60,7 @@ class Fa3Launch {
         schedule_for(call.variant, layout_.tiling, params.attention, call.sizes);
     schedule.counters = reinterpret_cast<u32*>(workspace);
     if (settings_.split) {
-      schedule.parts = balanced() ? call.sizes.partitions : parts_of(call, schedule.work_tiles);
+      schedule.parts = !balanced() ? parts_of(call, schedule.work_tiles) : needs_no_cuts(call) ? 1 : call.sizes.partitions;
       schedule.slots = slots();
       schedule.saturating = saturating(call.variant);
       params.cut_work = reinterpret_cast<Work*>(workspace + kCounterBytes);
@@ -89,6 +89,17 @@ class Fa3Launch {
   [[nodiscard]] float saturating(const Variant& v) const {
     const double clocks = 1.1 * std::max(settings_.bm, 96) * (v.depth + v.slice_depth()) / 2048;
     return static_cast<float>(13 * clocks * resident_ / v.key_bytes());
+  }
+
+  // Whatever the lengths are. That saves the second launch.
+  [[nodiscard]] bool needs_no_cuts(const Call& call) const {
+    const Sizes& sizes = call.sizes;
+    if (sizes.partitions != 0 || call.args.q_lengths) return false;
+    const double queries = static_cast<double>(sizes.total_queries) / static_cast<double>(sizes.batch);
+    const double waves = queries * call.variant.heads / settings_.bm / resident_;
+    // Each sequence alone fills the GPU; or the queries' own keys make a block's share longer than any work tile.
+    return (sizes.total_queries == sizes.batch * sizes.queries && waves >= 0.9) ||
+           (sizes.span == 0 && waves * static_cast<double>(sizes.total_queries) / 2 >= static_cast<double>(sizes.keys));
   }
 
   [[nodiscard]] u32 parts_of(const Call& call, u32 work_tiles) const {

@@ -12,14 +12,14 @@ namespace hotforge {
 /// Row r (0 or 1) of a thread's accumulators, which is the slot's `row`, from `column` on.
 template <Slots kSlots, int kCount>
 HF_INLINE void store_part(float* slot, int row, int column, const float (&sums)[kCount], int r) {
-  float4* const to = reinterpret_cast<float4*>(slot + kSlots.values(row / 8, column / 16)) + ptx::lane();
+  float4* const to = reinterpret_cast<float4*>(slot + kSlots.values(row / 8, column / 16)) + ptx::fresh_lane();
 #pragma unroll
   for (int i = 2 * r; i < kCount; i += 8) to[i / 8 * 32] = {sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
 }
 
 template <Slots kSlots>
 HF_INLINE void store_total(float* slot, int row, RowTotal total) {
-  if (ptx::lane() % 4 == 0) *reinterpret_cast<RowTotal*>(slot + kSlots.total(row)) = total;
+  if (ptx::fresh_lane() % 4 == 0) *reinterpret_cast<RowTotal*>(slot + kSlots.total(row)) = total;
 }
 
 /// Where a merged row goes, and what it is multiplied by. A null address leaves it out.

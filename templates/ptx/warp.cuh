@@ -9,12 +9,13 @@ constexpr u32 kAllLanes = 0xFFFFFFFF;
 
 HF_INLINE int lane() { return static_cast<int>(threadIdx.x % 32); }
 
-/// The lane, as a value from which the compiler computes nothing ahead of time.
-HF_INLINE u32 fresh_lane() {
-  u32 lane;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(lane));
-  return lane % 32;
+/// The thread and its lane, as values from which the compiler computes nothing ahead of time.
+HF_INLINE u32 fresh_thread() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
 }
+HF_INLINE u32 fresh_lane() { return fresh_thread() % 32; }
 
 /// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
 HF_INLINE int kept(int value) {

@@ -252,9 +252,10 @@ class Consumer {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         // Beside a decoding sequence's few rows, most warps have none.
-        if (!ptx::any(row(r).token < finished.queries)) break;
-        store_part<kSlots>(slot, 64 * index_ + place(r), 0, output_, r);
-        store_total<kSlots>(slot, 64 * index_ + place(r), {softmax_.reference(r), softmax_.sum(r), 0});
+        const int own = static_cast<int>(ptx::fresh_thread() / 32 % 4 * 16 + ptx::fresh_lane() / 4) + 8 * r;
+        if (!ptx::any(row_at<T>(index_, own).token < finished.queries)) break;
+        store_part<kSlots>(slot, 64 * index_ + own, 0, output_, r);
+        store_total<kSlots>(slot, 64 * index_ + own, {softmax_.reference(r), softmax_.sum(r), 0});
       }
     } else if constexpr (!kDirectStore) {
       stage_output();

@@ -67,6 +67,8 @@ class Producer {
                         kValues && T::kSlices > 1 ? work.slice * kRowBytes : 0);
     typename Pipe::Walk walk;
     walk.start(p.attention, work);
+    // Finding the next work tile takes as long as a few key tiles. A short work tile cannot spare so many.
+    const int lead = least(ptx::uniform(work.key_tiles) / 4, 512 / T::kSettings.bn);
     auto next = loader.look_up(walk.tile().first_key);
 #pragma unroll 1
     for (bool more = true, asked = false; more; ring.advance()) {
@@ -74,7 +76,7 @@ class Producer {
       const auto found = next;
       more = walk.advance(p.attention, work);
       if constexpr (kOwnWarp && !kValues) {
-        const bool ending = !more || walk.left() == 0;
+        const bool ending = !more || walk.left() <= lead;
         Pipe::control().work_wanted.arrive_as_warp(ending && !asked);
         asked = ending;
       }
