@@ -111,17 +111,26 @@ struct GatherLoader : KvPieces<T, 1> {
     constexpr SwizzledTile kTile = kLayout<T>.kv_tile;
     // Products read 32 bytes at a time.
     constexpr int kChunks = round_up(kRowBytes, 32) / 16;
+    // One warp issues a whole tile, and the time that takes is the limit. So each lane works out a row's
+    // address before the stage is free, and has it ready for its quad. Rows that are not read get 0.
+    u64 addresses[ceil_div(kTile.rows, 32)];
+#pragma unroll
+    for (int run = 0; run < kTile.rows; run += 32) {
+      const int key = first_key + run + Rows::piece_of_lane();
+      addresses[run / 32] = Rows::keys_.holds(key) ? bit_cast<u64>(Rows::address(pages.of_run[run / 32], key)) : 0;
+    }
+#pragma unroll
+    for (u64& address : addresses) asm volatile("" : "+l"(address));
     ptx::Barrier& full = acquire();
     const int place = ptx::lane() % 4;
     const int first_row = Rows::row_of_quad();
-    const Range present = Rows::keys_from(first_key + first_row);
 #pragma unroll
     for (int row = 0; row < kTile.rows; row += 8) {
-      const u32 page = __shfl_sync(ptx::kAllLanes, pages.of_run[row / 32], row / 8 % 4, 4);
-      const char* from = Rows::address(page, first_key + first_row + row) + 16 * place;
+      const u64 address = __shfl_sync(ptx::kAllLanes, addresses[row / 32], row / 8 % 4, 4);
+      const bool wanted = address != 0;
+      const char* from = bit_cast<const char*>(address) + 16 * place;
       // Otherwise each copy gets an address of its own, in place of a constant offset.
       asm volatile("" : "+l"(from));
-      const bool wanted = (present.begin <= row) & (row < present.end);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; chunk += 4) {
         // The swizzle repeats every 8 rows and 128 bytes.
