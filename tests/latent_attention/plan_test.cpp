@@ -66,9 +66,8 @@ struct Line {
 };
 
 TEST(LatentPlan, EveryTileIsTakenOnceAndThePartsKnowTheirPlaces) {
-  for (int round = 0; round < 10; ++round) {
-    EXPECT_TRUE(rc::check([round] {
-      for (int skipped = 0; skipped < round; ++skipped) any_size(0, 1);
+  EXPECT_TRUE(rc::check([] {
+    for (int round = 0; round < 10; ++round) {
       const Line line;
       std::vector<int> begun(line.teams);
       std::vector<int> continued(line.teams);
@@ -84,11 +83,12 @@ TEST(LatentPlan, EveryTileIsTakenOnceAndThePartsKnowTheirPlaces) {
           if (part.count > 1) RC_ASSERT(++(part.index == 0 ? begun : continued)[team] == 1);
         }
         RC_ASSERT(!parts.empty());
+        RC_ASSERT(std::ssize(parts) <= kMaxMergedParts);
         RC_ASSERT(parts.back().end_tile == static_cast<int>(tiles));
         for (const Part& part : parts) RC_ASSERT(part.count == static_cast<int>(parts.size()));
       });
-    }));
-  }
+    }
+  }));
 }
 
 TEST(LatentPlan, WithoutCutsOneTeamTakesEachItemWhole) {

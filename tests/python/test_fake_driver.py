@@ -135,6 +135,7 @@ gemv = new(2, 64), new(10, 32, dtype=torch.uint8), new(10, 4, dtype=torch.uint8)
 store = hotforge.Functor("sink", "void store(int m, int, float y) const { to[m] = y; }")
 store.bind_output("to", lse)
 angles = new(40, 16)
+wide, rows = new(2, 3, 8, 288), new(2, 40, 288)
 
 for call, expected in [
     (lambda: hotforge.flash_attention(q, k, narrow, return_lse=True, **naive),
@@ -144,6 +145,11 @@ for call, expected in [
      [((3, 8, 64), f32), ((8, 3), f32)]),
     (lambda: hotforge.merge_attention(q, lse, q, lse, return_lse=True),
      [((2, 3, 8, 64), bf16), ((2, 8, 3), f32)]),
+    (lambda: hotforge.latent_attention(wide, rows, 0.1, v_depth=256, return_lse=True, **naive),
+     [((2, 3, 8, 256), bf16), ((2, 8, 3), f32)]),
+    (lambda: hotforge.latent_attention(wide[0, ..., :256], rows, 0.1, q_rotary=wide[0, ..., 256:], **naive,
+                                       indices=new(3, 9, dtype=i32), out_dtype=f32, return_max_scores=True),
+     [((3, 8, 256), f32), ((8, 3), f32)]),
     (lambda: hotforge.fp8_index(*index, *keys), [((6, 40), f32)]),
     (lambda: hotforge.fp8_index(*index, *keys, max_num_keys=7), [((6, 7), f32)]),
     (lambda: hotforge.fp8_index(*index, *pages, page_table=table, key_lengths=lengths), [((6, 80), f32)]),
