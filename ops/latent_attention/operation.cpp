@@ -2,6 +2,7 @@
 #include "ops/latent_attention/operation.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "framework/views.h"
 #include "runtime/call.h"
