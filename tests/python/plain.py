@@ -211,13 +211,14 @@ def latent_attention(q, cache, scale, **options):
         keys, own = torch.cat(held, -1)[:, None], queries[first:end]
         values[first:end], lse = attend(own, keys, keys[..., :v_depth], scale=scale, causal=o.causal, sinks=o.sinks)
         sums[first:end] = lse.T
-        if o.return_max_scores and len(keys):
+        if (o.return_max_scores or o.max_scores is not None) and len(keys):
             assert end - first == 1
             tops[first] = (own[0].double() @ keys[:, 0].T * scale).amax(1)
     out = q.new_empty(*q.shape[:-1], v_depth) if o.out is None else o.out
     results = [out.copy_(values.view(out.shape))]
-    wanted = (sums, o.return_lse), (tops, o.return_max_scores)
-    results += [each.view(q.shape[:-1]).mT.contiguous() for each, returned in wanted if returned]
+    for own, given, returned in ((sums, o.lse, o.return_lse), (tops, o.max_scores, o.return_max_scores)):
+        statistic = own.view(q.shape[:-1]).mT
+        results += [statistic.contiguous() if given is None else given.copy_(statistic)] * returned
     return tuple(results) if len(results) > 1 else out
 
 
