@@ -82,7 +82,8 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
       add_values(weights, ptx::address_at(stage_at(tile)), output);
     }
 
-    store_rows<T, kSlots<T>>(p, segment, own_row(), warp() % 4 * kColumns, output, softmax.total(0), softmax.total(1));
+    constexpr Slots kOwnSlots = kSlots<T>;
+    store_rows<T, kOwnSlots>(p, segment, own_row(), warp() % 4 * kColumns, output, softmax.total(0), softmax.total(1));
   }
 
   HF_INLINE static void load_q(const Params& p, const QueryRows& rows, u32 (&q)[kSteps][4]) {

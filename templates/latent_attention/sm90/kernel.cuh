@@ -229,7 +229,8 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
         add_values(output, weights, ring, scoring ? 0 : kHalf, first);
         half_from(scoring ? 0 : kHalf, ring).empty.arrive_as_warp();
       }
-      store_rows<T, kSlots<T>>(p, segment, own_row(), scoring ? 0 : kHalf, output, softmax.total(0), softmax.total(1));
+      constexpr Slots kOwnSlots = kSlots<T>;
+      store_rows<T, kOwnSlots>(p, segment, own_row(), scoring ? 0 : kHalf, output, softmax.total(0), softmax.total(1));
     }
   }
 
