@@ -86,7 +86,8 @@ def check(ours: Server, stock: Server | None, batches: list[list[Prompt]]) -> di
     faults = {
         "the plugin took no call": not calls,
         "a call disagrees with the engine's kernel": any(
-            each["error"] > (E4M3_TOLERANCE if name == "e4m3" else CALL_TOLERANCE) for name, each in calls.items()
+            each["error"] > (E4M3_TOLERANCE if name == "e4m3" else CALL_TOLERANCE)
+            for name, each in calls.items()
         ),
         "a text forks where there is no near tie": max(forks, default=0) > NEAR_TIE,
         "a first token's log-probability differs": max(drifts) > NEAR_TIE,

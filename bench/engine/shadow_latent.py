@@ -49,7 +49,9 @@ def shadow_prompts(prompts: Any, compare: Compare) -> None:
         if call["return_softmax_lse"]:
             ratios = (ours[1] - stock[1]).exp().T[..., None]
             compare("latent/lse", ratios, torch.ones_like(ratios), valid)
-        compare("latent/prompt", *(each[0] if isinstance(each, tuple) else each for each in (ours, stock)), valid)
+        compare(
+            "latent/prompt", *(each[0] if isinstance(each, tuple) else each for each in (ours, stock)), valid
+        )
         return ours
 
     prompts.attend = both

@@ -172,9 +172,14 @@ def build(case: Case, config: str | None) -> Trial:
 
     def ours() -> Entry:
         options = {"scale": problem.scale, "v_depth": problem.v_depth, "config": config}
-        calls = [functools.partial(hotforge.latent_attention, **each, **problem.bounds(), **options) for each in copies]
+        calls = [
+            functools.partial(hotforge.latent_attention, **each, **problem.bounds(), **options)
+            for each in copies
+        ]
         plan = hotforge.prepare_latent_attention(**calls[0].keywords)
-        poisoned = torch.full((len(problem.seen), problem.heads, problem.v_depth), math.nan, dtype=problem.dtype)
+        poisoned = torch.full(
+            (len(problem.seen), problem.heads, problem.v_depth), math.nan, dtype=problem.dtype
+        )
         return Entry(calls, {**check(calls[0](out=poisoned)), "config": plan.config, "origin": plan.origin})
 
     entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}

@@ -11,8 +11,9 @@
 namespace hotforge {
 
 /// H is the heads, V the depth of the latent part (256 or 512), R that of the rotary part (a multiple of 16
-/// up to 64), and D = V + R. Any strides are allowed but the last, which is 1; rows start on 16 bytes. Offsets,
-/// lengths, tables and indices are int32 or uint32, live on the device, and are never read by the host.
+/// up to 64), and D = V + R. Any strides are allowed but the last, which is 1; rows start on 16 bytes.
+/// Offsets, lengths, tables and indices are int32 or uint32, live on the device, and are never read by the
+/// host.
 struct LatentAttentionArgs {
   /// fp16 or bf16 [B, Sq, H, D] or [tokens, H, D]. Without `q_offsets`, each of those tokens is a sequence.
   Tensor q;

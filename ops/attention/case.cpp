@@ -102,7 +102,8 @@ void write_mask(const Mask& mask, Json& object) {
 Json image_mask(Model::Images images, int window) {
   const Json spans = {{"kind", "spans"}};
   if (window > 0 && images == Model::Images::whole)
-    return {{"kind", "either"}, {"a", {{"kind", "window"}, {"left", window - 1}, {"right", 0}}}, {"b", spans}};
+    return {
+        {"kind", "either"}, {"a", {{"kind", "window"}, {"left", window - 1}, {"right", 0}}}, {"b", spans}};
   const Json either = {{"kind", "either"}, {"a", {{"kind", "causal"}}}, {"b", spans}};
   return {{"kind", "both"}, {"a", either}, {"b", {{"kind", "window"}, {"left", window - 1}}}};
 }
@@ -121,8 +122,12 @@ void add_layer(ModelCases& cases, const Model::Layer& layer, Json keys) {
 
 // New tokens see each other, and then each chunk of earlier keys. The results are merged by their LSEs.
 void add_latent_prompts(ModelCases& cases, const Model::Latent& latent) {
-  Json keys = {{"op", "attention"},           {"dtype", cases.model.dtype},       {"heads", latent.heads},
-               {"depth", latent.prompt_depth}, {"v_depth", latent.prompt_v_depth}, {"layout", "ragged"},
+  Json keys = {{"op", "attention"},
+               {"dtype", cases.model.dtype},
+               {"heads", latent.heads},
+               {"depth", latent.prompt_depth},
+               {"v_depth", latent.prompt_v_depth},
+               {"layout", "ragged"},
                {"mask", "causal"}};
   cases.add_batches("latent-prompt", keys, ModelCases::Steps::prefill);
   keys.update({{"mask", "none"}, {"lse", true}});

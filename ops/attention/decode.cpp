@@ -85,7 +85,9 @@ Config fitted(Config config, const AttentionProblem& problem, const Gpu& gpu, co
 }
 
 // That a query reads, by the bound or by a window.
-std::int64_t most_keys(const Sizes& sizes) { return sizes.span != 0 ? std::min(sizes.span, sizes.keys) : sizes.keys; }
+std::int64_t most_keys(const Sizes& sizes) {
+  return sizes.span != 0 ? std::min(sizes.span, sizes.keys) : sizes.keys;
+}
 
 // More heads make longer reads, but cut a long sequence into more parts, all of which one block merges. So
 // they suit short rows, large batches and short sequences.
@@ -120,7 +122,8 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   if (gpu.arch == 90 && gpu.cluster_blocks >= 8 && gpu.sms >= 64 && free_cuts &&
       sizes.batch * v.kv_heads <= 8 && sizes.keys <= 4096)
     add("balance=0 cluster=8 heads=1");
-  if (free_cuts && sizes.batch * v.kv_heads >= 512 && most_keys(sizes) <= 256 && !v.batch_invariant) add("partitions=1");
+  if (free_cuts && sizes.batch * v.kv_heads >= 512 && most_keys(sizes) <= 256 && !v.batch_invariant)
+    add("partitions=1");
   add("");
   for (const int heads : {base.number("heads") / 2, base.number("heads") * 2}) {
     if (heads >= 1 && heads <= 8 && v.kv_heads % heads == 0) add(fmt::format("heads={}", heads));

@@ -23,7 +23,8 @@ struct Profile {
     waves = static_cast<double>(tiles) / gpu.sms;
     rows = sizes.queries * pack;
     most_keys = sizes.keys;
-    decoding = sizes.queries <= kDecodeQueries || (paged && sizes.batch >= 8 && sizes.total_queries <= 64 * sizes.batch && keys >= 1024);
+    decoding = sizes.queries <= kDecodeQueries ||
+               (paged && sizes.batch >= 8 && sizes.total_queries <= 64 * sizes.batch && keys >= 1024);
     sliced = problem.variant.slice_depth() != problem.variant.value_depth;
     // A few unpaged sequences with as many queries each are taken to be alike. A cache's keys may be any
     // number.
@@ -78,14 +79,18 @@ int tile_for_window(const Profile& profile, int bm) {
 }
 
 Config tiles_with_rows(Config config, const Profile& profile, int bm) {
-  int bn = profile.span != 0 && profile.keys >= profile.span ? tile_for_window(profile, bm) : widest_tile(profile, bm);
+  int bn = profile.span != 0 && profile.keys >= profile.span ? tile_for_window(profile, bm)
+                                                             : widest_tile(profile, bm);
   bn = static_cast<int>(std::min<std::int64_t>(bn, std::max<std::int64_t>(profile.most_keys, 32)));
   // Where memory is the limit, more stages keep more of it on its way.
   const bool streams = profile.decoding && !profile.narrow && profile.depth > 64;
   if (streams && profile.depth <= 128) bn = std::min(bn, bm == 64 ? 64 : 96);
   // Work tiles of a key tile or two pass faster than memory answers, so more of them must be on their way.
   const bool brief = profile.keys <= 2 * std::int64_t{bn};
-  return config.set("stages", brief || streams ? 4 : 3).set("q_buffers", brief ? 4 : 2).set("bm", bm).set("bn", bn);
+  return config.set("stages", brief || streams ? 4 : 3)
+      .set("q_buffers", brief ? 4 : 2)
+      .set("bm", bm)
+      .set("bn", bn);
 }
 
 // Changes to the common settings, best guess first.
@@ -98,7 +103,8 @@ std::vector<Config> ideas(const Config& common, const Profile& profile, bool ask
   if (asked_to_split) usual.set("split", 1);
 
   std::vector<Config> list{usual};
-  for (int rows = profile.waves <= 4 || profile.rows <= 128 || profile.balances ? 64 : 128; rows <= most_rows; rows += 64)
+  for (int rows = profile.waves <= 4 || profile.rows <= 128 || profile.balances ? 64 : 128; rows <= most_rows;
+       rows += 64)
     list.push_back(tiles_with_rows(common, profile, rows));
   for (const int change : {32, 16, -16, -32})
     list.push_back(Config(usual).set("bn", usual.number("bn") + change));

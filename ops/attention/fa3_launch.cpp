@@ -48,8 +48,7 @@ class Fa3Launch {
         resident_(gpu.sms * std::max(kernel_.blocks_per_sm(layout.threads()), 1)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const {
-    if (settings_.split)
-      return kPartialsAt + sizeof(float) * slots() * layout_.slots.floats();
+    if (settings_.split) return kPartialsAt + sizeof(float) * slots() * layout_.slots.floats();
     return settings_.scheduler >= Scheduler::queued ? kCounterBytes : 0;
   }
 
@@ -60,7 +59,9 @@ class Fa3Launch {
         schedule_for(call.variant, layout_.tiling, params.attention, call.sizes);
     schedule.counters = reinterpret_cast<u32*>(workspace);
     if (settings_.split) {
-      schedule.parts = !balanced() ? parts_of(call, schedule.work_tiles) : needs_no_cuts(call) ? 1 : call.sizes.partitions;
+      schedule.parts = !balanced()           ? parts_of(call, schedule.work_tiles)
+                       : needs_no_cuts(call) ? 1
+                                             : call.sizes.partitions;
       schedule.slots = slots();
       schedule.saturating = saturating(call.variant);
       params.cut_work = reinterpret_cast<Work*>(workspace + kCounterBytes);
@@ -74,7 +75,8 @@ class Fa3Launch {
         {.blocks = {blocks, 1, 1}, .threads = static_cast<u32>(layout_.threads()), .programmatic = true},
         stream, &params);
     if (settings_.split && schedule.parts != 1)
-      combine_.launch({.blocks = {slots(), 1, 1}, .threads = 32 * kMergingWarps, .programmatic = true}, stream, &params);
+      combine_.launch({.blocks = {slots(), 1, 1}, .threads = 32 * kMergingWarps, .programmatic = true},
+                      stream, &params);
   }
 
  private:
@@ -97,9 +99,11 @@ class Fa3Launch {
     if (sizes.partitions != 0 || call.args.q_lengths) return false;
     const double queries = static_cast<double>(sizes.total_queries) / static_cast<double>(sizes.batch);
     const double waves = queries * call.variant.heads / settings_.bm / resident_;
-    // Each sequence alone fills the GPU; or the queries' own keys make a block's share longer than any work tile.
+    // Each sequence alone fills the GPU; or the queries' own keys make a block's share longer than any work
+    // tile.
     return (sizes.total_queries == sizes.batch * sizes.queries && waves >= 0.9) ||
-           (sizes.span == 0 && waves * static_cast<double>(sizes.total_queries) / 2 >= static_cast<double>(sizes.keys));
+           (sizes.span == 0 &&
+            waves * static_cast<double>(sizes.total_queries) / 2 >= static_cast<double>(sizes.keys));
   }
 
   [[nodiscard]] u32 parts_of(const Call& call, u32 work_tiles) const {

@@ -56,7 +56,8 @@ Config completed(Config config, const GemvProblem& problem, const Gpu& gpu, cons
   if (!check_values(kSettings, config).empty()) return config;
   config = overlaid(config.set("bk", config.number("bm") <= 64 ? 256 : 128), pins);
   if (!check_values(kSettings, config).empty()) return config;
-  config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2, config.number("bm") <= 64 ? 4 : 5));
+  config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2,
+                                  config.number("bm") <= 64 ? 4 : 5));
   for (const int panels : {4, 2, 1}) {
     if (kWgmma.fits(problem, gpu, overlaid(config.set("panels", panels), pins))) break;
   }

@@ -74,11 +74,14 @@ void check_queries(const Args& args, Call& call) {
   if (args.q_rotary) expect_beside("q_rotary", args.q_rotary, {q.dtype}, q, "as q, with depth R");
   expect_beside("out", args.out, {q.dtype, DType::f32}, q, "as q, with depth V");
   const std::int64_t heads = from_end(q, 2);
-  if (heads < 1 || heads > kMaxHeads) refuse("q is {}, with {} heads; pass 1 to {}", describe(q), heads, kMaxHeads);
+  if (heads < 1 || heads > kMaxHeads)
+    refuse("q is {}, with {} heads; pass 1 to {}", describe(q), heads, kMaxHeads);
   call.tokens = q.shape[0] * (q.rank == 4 ? q.shape[1] : 1);
   expect_at_most("q", q, "rows over all heads", call.tokens * heads, kMaxRows);
 
-  const auto small = [](std::int64_t size) { return static_cast<int>(std::min<std::int64_t>(size, kMaxKeys - 1)); };
+  const auto small = [](std::int64_t size) {
+    return static_cast<int>(std::min<std::int64_t>(size, kMaxKeys - 1));
+  };
   Variant& v = call.variant;
   v = {.dtype = q.dtype,
        .kv_dtype = args.cache.dtype,
@@ -96,7 +99,8 @@ void check_queries(const Args& args, Call& call) {
   p.out = by_token(args.out, args);
   p.lse = check_statistic("lse", args.lse, args);
   p.max_scores = check_statistic("max_scores", args.max_scores, args);
-  p.tokens = Divisor::of(q.rank == 4 || args.q_offsets ? std::clamp<std::int64_t>(from_end(q, 3), 1, kMaxRows) : 1);
+  p.tokens =
+      Divisor::of(q.rank == 4 || args.q_offsets ? std::clamp<std::int64_t>(from_end(q, 3), 1, kMaxRows) : 1);
 }
 
 void check_cache(const Args& args, Call& call) {
@@ -110,9 +114,12 @@ void check_cache(const Args& args, Call& call) {
   }
   // FlashMLA's callers give such rows either dtype.
   if (cache.dtype == DType::e4m3 && from_end(cache, 1) == kScaledRowBytes) v.kv_dtype = DType::u8;
-  if (v.scaled() && (v.depth != 576 || v.value_depth != 512 || args.cache_rotary || from_end(cache, 1) != kScaledRowBytes)) {
-    refuse("cache is {}; bytes must be rows of {}, for a q of depth 576 and no cache_rotary. View plain e4m3 values as e4m3",
-           describe(cache), kScaledRowBytes);
+  if (v.scaled() && (v.depth != 576 || v.value_depth != 512 || args.cache_rotary ||
+                     from_end(cache, 1) != kScaledRowBytes)) {
+    refuse(
+        "cache is {}; bytes must be rows of {}, for a q of depth 576 and no cache_rotary. View plain e4m3 "
+        "values as e4m3",
+        describe(cache), kScaledRowBytes);
   }
   if (const int wanted = args.cache_rotary ? v.value_depth : v.columns(); from_end(cache, 1) != wanted)
     refuse("cache is {}; for this q and out its rows must have {} elements", describe(cache), wanted);
@@ -120,7 +127,8 @@ void check_cache(const Args& args, Call& call) {
   if (args.cache_rotary) {
     expect_beside("cache_rotary", args.cache_rotary, {cache.dtype}, cache, "as cache, with depth R");
     if (from_end(args.cache_rotary, 1) != v.depth - v.value_depth)
-      refuse("cache_rotary is {}; q's rotary part has depth {}", describe(args.cache_rotary), v.depth - v.value_depth);
+      refuse("cache_rotary is {}; q's rotary part has depth {}", describe(args.cache_rotary),
+             v.depth - v.value_depth);
   }
   expect_at_most("cache", cache, "rows", cache.shape[0] * cache.shape[1], std::int64_t{1} << 31);
   if (args.descale) {
@@ -142,7 +150,8 @@ void check_indices(const Args& args, Call& call) {
   const auto& shape = args.q.shape;
   if (args.q.rank == 4) {
     expect("indices", args.indices, kIndices, {shape[0], shape[1], kAnySize}, "[B, Sq, k]");
-    if (args.index_counts) expect("index_counts", args.index_counts, kIndices, {shape[0], shape[1]}, "[B, Sq]");
+    if (args.index_counts)
+      expect("index_counts", args.index_counts, kIndices, {shape[0], shape[1]}, "[B, Sq]");
   } else {
     expect("indices", args.indices, kIndices, {shape[0], kAnySize}, "[tokens, k]");
     if (args.index_counts) expect("index_counts", args.index_counts, kIndices, {shape[0]}, "[tokens]");
@@ -161,7 +170,8 @@ void check_sequences(const Args& args, Call& call) {
   if (args.index_counts) refuse("index_counts is given without indices; pass kv_lengths, or indices too");
   std::int64_t batch = args.q.shape[0];
   if (args.q_offsets) {
-    expect_indices("q_offsets", args.q_offsets, std::max<std::int64_t>(args.q_offsets.shape[0], 1), "[B + 1]");
+    expect_indices("q_offsets", args.q_offsets, std::max<std::int64_t>(args.q_offsets.shape[0], 1),
+                   "[B + 1]");
     batch = args.q_offsets.shape[0] - 1;
   }
   expect_indices("kv_lengths", args.kv_lengths, batch, "[B]");
@@ -179,8 +189,11 @@ void check_sequences(const Args& args, Call& call) {
   p.table = by_rows(args.page_table);
   p.lengths = by_rows(args.kv_lengths);
   p.q_offsets = indices(args.q_offsets);
-  const auto bound = [](std::int64_t given, std::int64_t room) { return given > 0 ? std::min(given, room) : room; };
-  call.sizes = {batch, args.q_offsets ? bound(args.max_queries, p.tokens.value) : p.tokens.value, bound(args.max_keys, p.most_keys)};
+  const auto bound = [](std::int64_t given, std::int64_t room) {
+    return given > 0 ? std::min(given, room) : room;
+  };
+  call.sizes = {batch, args.q_offsets ? bound(args.max_queries, p.tokens.value) : p.tokens.value,
+                bound(args.max_keys, p.most_keys)};
 }
 
 }  // namespace
@@ -188,8 +201,10 @@ void check_sequences(const Args& args, Call& call) {
 void check_depths(int depth, int value_depth) {
   const int rotary = depth - value_depth;
   if ((value_depth != 256 && value_depth != 512) || rotary < 0 || rotary > 64 || rotary % 16 != 0) {
-    refuse("depth is {} and v_depth {}; v_depth, the output's depth, is 256 or 512, and q has 0, 16, 32, 48 or 64 more",
-           depth, value_depth);
+    refuse(
+        "depth is {} and v_depth {}; v_depth, the output's depth, is 256 or 512, and q has 0, 16, 32, 48 or "
+        "64 more",
+        depth, value_depth);
   }
 }
 

@@ -13,7 +13,8 @@ constexpr int kLargestTeam = 8;
 // As many blocks as every sequence has rows for.
 int team_size(const Call& call, const Blocks& blocks) {
   const bool even = call.tokens == call.sizes.batch * call.sizes.queries;
-  const auto needed = ceil_div<std::int64_t>((even ? call.sizes.queries : 1) * call.variant.heads, blocks.tiling.rows);
+  const auto needed =
+      ceil_div<std::int64_t>((even ? call.sizes.queries : 1) * call.variant.heads, blocks.tiling.rows);
   const auto turns = ceil_div<std::int64_t>(needed, std::min(kLargestTeam, blocks.count));
   return static_cast<int>(ceil_div(needed, turns));
 }
@@ -22,10 +23,12 @@ int team_size(const Call& call, const Blocks& blocks) {
 void check_work(const Call& call, const Params& p, Tiling tiling) {
   const std::int64_t team_rows = std::int64_t{p.sharing.team_size.value} * tiling.rows;
   const std::int64_t items = call.tokens * call.variant.heads / team_rows + p.sequences;
-  const std::int64_t tiles = items * (p.most_keys / tiling.keys + 1 + std::max<std::int64_t>(kCharge, p.sharing.teams.value / items));
+  const std::int64_t tiles = items * (p.most_keys / tiling.keys + 1 +
+                                      std::max<std::int64_t>(kCharge, p.sharing.teams.value / items));
   if (tiles >= std::int64_t{1} << 31)
-    refuse("q has {} tokens with room for {} keys each, which is {} tiles; the limit is 2^31, so split the call",
-           call.tokens, p.most_keys, tiles);
+    refuse(
+        "q has {} tokens with room for {} keys each, which is {} tiles; the limit is 2^31, so split the call",
+        call.tokens, p.most_keys, tiles);
 }
 
 void encode_maps(const Variant& v, u32 box_keys, Params& p) {
@@ -51,7 +54,8 @@ void encode_maps(const Variant& v, u32 box_keys, Params& p) {
 
 }  // namespace
 
-void write_combiner(const LatentProblem& problem, const Gpu& /*gpu*/, const Config& /*config*/, SourceWriter& writer) {
+void write_combiner(const LatentProblem& problem, const Gpu& /*gpu*/, const Config& /*config*/,
+                    SourceWriter& writer) {
   if (!problem.variant.batch_invariant) writer.entry(kCombineEntry, "Combiner");
 }
 
@@ -72,9 +76,8 @@ Launch<Call> launch_of(const LatentFamily& family, const Variant& variant, const
       p.cuts = reinterpret_cast<Cut*>(workspace + kCounterBytes);
       p.partials = reinterpret_cast<float*>(workspace + partials_at);
     }
-    driver::Grid grid{.blocks = {team, teams, 1},
-                      .threads = static_cast<u32>(blocks.threads),
-                      .programmatic = true};
+    driver::Grid grid{
+        .blocks = {team, teams, 1}, .threads = static_cast<u32>(blocks.threads), .programmatic = true};
     kernel.launch(grid, stream, &p);
     grid.blocks[2] = 2 * kMergingBlocks;
     grid.threads = 32 * kMergingWarps;

@@ -32,9 +32,11 @@ std::vector<Config> candidates(const LatentProblem& problem, const Gpu& gpu, con
   return configs;
 }
 
-Launch<Call> load(const LatentProblem& problem, const Gpu& gpu, const Config& config, const driver::Module& module) {
+Launch<Call> load(const LatentProblem& problem, const Gpu& gpu, const Config& config,
+                  const driver::Module& module) {
   const Settings s = settings_of(config);
-  const Blocks blocks{s.tiling(), 32 * s.warps(), s.shared_bytes(problem.variant.depth), gpu.sms * s.blocks, s.least_share};
+  const Blocks blocks{s.tiling(), 32 * s.warps(), s.shared_bytes(problem.variant.depth), gpu.sms * s.blocks,
+                      s.least_share};
   return launch_of(kMma, problem.variant, blocks, module);
 }
 

@@ -23,7 +23,8 @@ void add_sparse(ModelCases& cases, const std::string& name, const Json& keys) {
   std::vector<Json> found;
   for (BatchGroup step : kSparseSteps) {
     step.keys = std::min(step.keys, model.context);
-    step.queries = std::min({step.queries == 1 ? model.draft + 1 : step.queries, step.keys, model.max_tokens});
+    step.queries =
+        std::min({step.queries == 1 ? model.draft + 1 : step.queries, step.keys, model.max_tokens});
     step.count = std::min({step.count, model.max_batch, model.max_tokens / step.queries});
     const std::string id = fmt::format("{}/{}x{}x{}", name, step.count, step.queries, step.keys);
     if (std::ranges::any_of(found, [&](const Json& item) { return item["id"] == id; })) continue;

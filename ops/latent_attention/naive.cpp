@@ -8,10 +8,13 @@ namespace {
 
 Launch<Call> load(const LatentProblem& /*problem*/, const Gpu& /*gpu*/, const Config& /*config*/,
                   const driver::Module& module) {
-  return {[kernel = module.kernel(kNaive.kernel.entry)](const Call& call, Stream stream, std::byte* /*workspace*/) {
-    const auto fours = std::min<std::int64_t>(ceil_div<std::int64_t>(call.sizes.queries * call.variant.heads, 4), 1 << 12);
-    kernel.launch({.blocks = {static_cast<u32>(call.params.sequences), static_cast<u32>(fours), 1}, .threads = 128},
-                  stream, &call.params);
+  return {[kernel = module.kernel(kNaive.kernel.entry)](const Call& call, Stream stream,
+                                                        std::byte* /*workspace*/) {
+    const auto fours =
+        std::min<std::int64_t>(ceil_div<std::int64_t>(call.sizes.queries * call.variant.heads, 4), 1 << 12);
+    kernel.launch(
+        {.blocks = {static_cast<u32>(call.params.sequences), static_cast<u32>(fours), 1}, .threads = 128},
+        stream, &call.params);
   }};
 }
 

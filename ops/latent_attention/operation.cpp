@@ -24,19 +24,26 @@ P problem_of(const Call& call) {
   const auto queries = static_cast<int>(call.sizes.queries);
   const auto keys = static_cast<int>(call.sizes.keys);
   const std::int64_t pool = std::int64_t{call.params.pages} * call.params.page.value;
-  P problem{.page = static_cast<int>(std::min<u32>(call.params.page.value, kMaxKeys)), .sinks = bool(args.sinks), .lse = bool(args.lse)};
+  P problem{.page = static_cast<int>(std::min<u32>(call.params.page.value, kMaxKeys)),
+            .sinks = bool(args.sinks),
+            .lse = bool(args.lse)};
   if (call.variant.sparse) {
     // Few tokens are taken to decode, each with keys of its own, and many to be one prompt's.
     problem.top_k = std::max(keys, 1);
-    const int context = static_cast<int>(std::clamp<std::int64_t>(4 * std::int64_t{problem.top_k}, 1, 1 << 20));
+    const int context =
+        static_cast<int>(std::clamp<std::int64_t>(4 * std::int64_t{problem.top_k}, 1, 1 << 20));
     problem.page = std::min(problem.page, context);
-    problem.batch.groups = {count > kMostDecoding ? BatchGroup{1, count, count + context} : BatchGroup{count, 1, context}};
+    problem.batch.groups = {count > kMostDecoding ? BatchGroup{1, count, count + context}
+                                                  : BatchGroup{count, 1, context}};
     return problem;
   }
   problem.batch = {{{count, queries, keys}}, keys};
   if (count > 1 && call.tokens < std::int64_t{count} * queries)
-    problem.batch.groups = {{1, queries, keys}, {count - 1, std::max(static_cast<int>(call.tokens - queries) / (count - 1), 1), keys}};
-  problem.batch.groups = likely_lengths(problem.batch.groups, {.keys = pool, .bytes_each = call.variant.row_bytes()});
+    problem.batch.groups = {
+        {1, queries, keys},
+        {count - 1, std::max(static_cast<int>(call.tokens - queries) / (count - 1), 1), keys}};
+  problem.batch.groups =
+      likely_lengths(problem.batch.groups, {.keys = pool, .bytes_each = call.variant.row_bytes()});
   return problem;
 }
 
@@ -51,7 +58,8 @@ void read_case(CaseReader& reader, P& problem) {
   check_depths(v.depth, v.value_depth);
   if (v.out_dtype != v.dtype && v.out_dtype != DType::f32)
     refuse("out_dtype is \"{}\"; use {} or fp32", to_string(v.out_dtype), to_string(v.dtype));
-  v.kv_dtype = std::array{v.dtype, DType::e4m3, DType::u8}.at(reader.choice("kv_dtype", {to_string(v.dtype), "e4m3", "e4m3_656"}));
+  v.kv_dtype = std::array{v.dtype, DType::e4m3, DType::u8}.at(
+      reader.choice("kv_dtype", {to_string(v.dtype), "e4m3", "e4m3_656"}));
   if (v.scaled() && (v.depth != 576 || v.value_depth != 512))
     refuse("depth is {} and v_depth {}; e4m3_656 rows need 576 and 512", v.depth, v.value_depth);
   v.sparse = problem.top_k != 0;
@@ -71,7 +79,8 @@ void write_case(const P& problem, Json& object) {
 // A prompt's rows come from L2, so their speed turns on the power that padding to 64 rows wastes.
 void reorder(const P& problem, std::vector<const LatentFamily*>& families) {
   const Variant& v = problem.variant;
-  if (v.sparse && v.heads <= 16 && problem.sizes.batch > 128 && !v.batch_invariant) std::swap(families[0], families[1]);
+  if (v.sparse && v.heads <= 16 && problem.sizes.batch > 128 && !v.batch_invariant)
+    std::swap(families[0], families[1]);
 }
 
 const Result kOut{.shapes = {{{"q_rotary", -4}, {"q_rotary", -3}, {"q_rotary", -2}, {"q", -1}},
@@ -157,7 +166,8 @@ Work work_of(const P& problem) {
     pairs += own * group.count;
     rows += std::min<double>(own, group.keys) * group.count;
   }
-  const double token_bytes = v.heads * (2.0 * v.depth + v.value_depth * size_of(v.out_dtype)) + 4.0 * problem.top_k;
+  const double token_bytes =
+      v.heads * (2.0 * v.depth + v.value_depth * size_of(v.out_dtype)) + 4.0 * problem.top_k;
   return {2 * pairs * v.heads * (v.depth + v.value_depth),
           rows * v.row_bytes() + static_cast<double>(problem.batch.tokens()) * token_bytes};
 }

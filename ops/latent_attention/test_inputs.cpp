@@ -19,14 +19,16 @@ std::vector<int> random_indices(const LatentProblem& problem) {
   for (const BatchGroup& group : problem.batch.groups) {
     for (int i = 0; i < group.count; ++i, first += round_up(group.keys, problem.page)) {
       for (int seen = group.keys - group.queries + 1; seen <= group.keys; ++seen) {
-        for (int j = 0; j < problem.top_k; ++j) indices.push_back(j < seen ? first + static_cast<int>(random() % seen) : -1);
+        for (int j = 0; j < problem.top_k; ++j)
+          indices.push_back(j < seen ? first + static_cast<int>(random() % seen) : -1);
       }
     }
   }
   return indices;
 }
 
-// Random bytes would hold NaNs and wild scales, so these rows are made on the host. They repeat after a while.
+// Random bytes would hold NaNs and wild scales, so these rows are made on the host. They repeat after a
+// while.
 Tensor scaled_cache(std::int64_t pages, int page, TestData& data) {
   constexpr std::size_t kWords = kScaledRowBytes / 4;
   constexpr std::size_t kDistinctRows = 1021;
@@ -74,7 +76,8 @@ void make_test_inputs(const LatentProblem& problem, LatentAttentionArgs args, Te
 
   args.scale = 1 / std::sqrt(static_cast<float>(v.depth));
   args.q = data.random(v.dtype, {tokens, v.heads, v.depth});
-  args.cache = v.scaled() ? scaled_cache(pool, problem.page, data) : data.random(v.kv_dtype, {pool, problem.page, v.depth});
+  args.cache = v.scaled() ? scaled_cache(pool, problem.page, data)
+                          : data.random(v.kv_dtype, {pool, problem.page, v.depth});
   args.out = data.output(v.out_dtype, {tokens, v.heads, v.value_depth});
   if (problem.lse) args.lse = data.output(DType::f32, {v.heads, tokens});
   if (problem.sinks) args.sinks = data.random(DType::f32, {v.heads});

@@ -17,12 +17,15 @@ const Setting kSettings[] = {
 };
 // clang-format on
 
-int shared_bytes(const Variant& v, const Config& config) { return Layout{v.depth, config.number("stages")}.total(); }
+int shared_bytes(const Variant& v, const Config& config) {
+  return Layout{v.depth, config.number("stages")}.total();
+}
 
 bool can_use_tma(const Variant& v) { return !v.sparse && v.kv_dtype == v.dtype; }
 
 std::string flaw(const LatentProblem& problem, const Gpu& gpu, const Config& config) {
-  if (config.number("tma") != 0 && !can_use_tma(problem.variant)) return "tma=1 needs a 16-bit cache and no indices";
+  if (config.number("tma") != 0 && !can_use_tma(problem.variant))
+    return "tma=1 needs a 16-bit cache and no indices";
   return shared_memory_flaw(gpu, shared_bytes(problem.variant, config));
 }
 
@@ -48,9 +51,13 @@ void source(const LatentProblem& problem, const Gpu& gpu, const Config& config, 
                 {v.dtype, half, kTiling.keys / 16}});
 }
 
-Launch<Call> load(const LatentProblem& problem, const Gpu& gpu, const Config& config, const driver::Module& module) {
+Launch<Call> load(const LatentProblem& problem, const Gpu& gpu, const Config& config,
+                  const driver::Module& module) {
   const Variant& v = problem.variant;
-  return launch_of(kWgmma, v, {kTiling, kBlockThreads, shared_bytes(v, config), gpu.sms, config.number("least_share"), config.number("tma") * kBoxKeys}, module);
+  return launch_of(kWgmma, v,
+                   {kTiling, kBlockThreads, shared_bytes(v, config), gpu.sms, config.number("least_share"),
+                    config.number("tma") * kBoxKeys},
+                   module);
 }
 
 }  // namespace

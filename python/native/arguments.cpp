@@ -166,8 +166,10 @@ nb::object Arguments::allocate(const Argument& argument, nb::handle dtype) {
   // Without a shape, some input is wrong, and the library will say which.
   const std::span shape = std::span(like.shape).first(std::max(like.rank, 1));
   std::optional<DType> usual = rule.dtype;
-  if (!usual && parameters_.arguments.front().member.of<Tensor>(args.get()).dtype == DType::e4m3) usual = DType::bf16;
-  if (!rule.indices_if.empty() && parameters_[rule.indices_if].member.of<int>(args.get()) > 0) usual = DType::i32;
+  if (!usual && parameters_.arguments.front().member.of<Tensor>(args.get()).dtype == DType::e4m3)
+    usual = DType::bf16;
+  if (!rule.indices_if.empty() && parameters_[rule.indices_if].member.of<int>(args.get()) > 0)
+    usual = DType::i32;
   const nb::object name = dtype.is_none() ? dtype_name(usual) : float_name(rule.dtype_keyword, dtype);
   nb::object tensor = call.allocate(argument.name, shape, name);
   read(argument, tensor);

@@ -63,7 +63,8 @@ Model read_model(const Json& config, const Json& quantization, const ModelOption
   read_tower(checkpoint, model);
   read_indexer(checkpoint.text, model);
   read_matrices(checkpoint, layers, model);
-  if (model.layers.empty() && !model.latent && !model.tower && model.index_heads == 0 && model.matrices.empty()) {
+  if (model.layers.empty() && !model.latent && !model.tower && model.index_heads == 0 &&
+      model.matrices.empty()) {
     model.uncovered.emplace_back("the model uses nothing that hotforge has a kernel for");
     refuse("{}", fmt::join(model.uncovered, "; "));
   }

@@ -12,7 +12,8 @@ namespace hotforge {
 /// Row r (0 or 1) of a thread's accumulators, which is the slot's `row`, from `column` on.
 template <Slots kSlots, int kCount>
 HF_INLINE void store_part(float* slot, int row, int column, const float (&sums)[kCount], int r) {
-  float4* const to = reinterpret_cast<float4*>(slot + kSlots.values(row / 8, column / 16)) + ptx::fresh_lane();
+  float4* const to =
+      reinterpret_cast<float4*>(slot + kSlots.values(row / 8, column / 16)) + ptx::fresh_lane();
 #pragma unroll
   for (int i = 2 * r; i < kCount; i += 8) to[i / 8 * 32] = {sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
 }
@@ -30,8 +31,8 @@ struct Destination {
 
 /// `warps` warps, of any blocks, share the first `rows` rows of one set of up to kMaxMergedParts parts.
 ///
-/// Latency is the limit, so a lane always has 16 loads on their way: of few parts for many columns, or of many
-/// parts for one. Past 16 parts, a warp's quads take different parts of fewer rows.
+/// Latency is the limit, so a lane always has 16 loads on their way: of few parts for many columns, or of
+/// many parts for one. Past 16 parts, a warp's quads take different parts of fewer rows.
 template <Slots kSlots, class Output>
 struct PartMerger {
   /// In slots, part i is `stride` after part i - 1, except that part 0 is at `first`.
@@ -52,7 +53,8 @@ struct PartMerger {
     const u32 runs = ptx::uniform((rows - 1) >> (3 - shape.quad_bits)) + 1;
     const u32 step = clamped<u32>(warps / runs, 1, ((kSlots.sixteens() - 1) >> (4 - shape.part_bits)) + 1);
 #pragma unroll 1
-    for (warp = ptx::uniform(warp); warp < runs * step; warp += warps) merge(shape, warp % runs, warp / runs, step, finish);
+    for (warp = ptx::uniform(warp); warp < runs * step; warp += warps)
+      merge(shape, warp % runs, warp / runs, step, finish);
   }
 
  private:
@@ -73,8 +75,12 @@ struct PartMerger {
       }
       return value;
     }
-    HF_INLINE float sum(float value) const { return over_quads(value, [](float a, float b) { return a + b; }); }
-    HF_INLINE float max(float value) const { return over_quads(value, [](float a, float b) { return fmaxf(a, b); }); }
+    HF_INLINE float sum(float value) const {
+      return over_quads(value, [](float a, float b) { return a + b; });
+    }
+    HF_INLINE float max(float value) const {
+      return over_quads(value, [](float a, float b) { return fmaxf(a, b); });
+    }
   };
 
   HF_INLINE float4 load(int part, int offset) const {
@@ -109,7 +115,8 @@ struct PartMerger {
     float weights[4];
     Destination to{};
 #pragma unroll 1
-    for (int sixteen = turn * shape.sixteens(); sixteen < kSlots.sixteens(); sixteen += step * shape.sixteens()) {
+    for (int sixteen = turn * shape.sixteens(); sixteen < kSlots.sixteens();
+         sixteen += step * shape.sixteens()) {
       // Otherwise each load's address is kept in registers between turns.
       shape.part_bits = ptx::uniform(shape.part_bits);
       float4 values[16]{};
@@ -120,7 +127,8 @@ struct PartMerger {
           values[i] = load(shape.part(i), own + kSlots.values(0, at));
       }
       if (sixteen == turn * shape.sixteens()) {
-        to = finish(row, total_of(shape, row, weights), turn == 0 && shape.quad() == 0 && ptx::lane() % 4 == 0);
+        to = finish(row, total_of(shape, row, weights),
+                    turn == 0 && shape.quad() == 0 && ptx::lane() % 4 == 0);
         if (shape.quad() != 0) to.row = nullptr;
       }
       float sums[8][4];
@@ -129,7 +137,8 @@ struct PartMerger {
         const float weight = __shfl_sync(ptx::kAllLanes, weights[i / 4], i % 4, 4);
         const float four[4]{values[i].x, values[i].y, values[i].z, values[i].w};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i / 2][j] = i % 2 == 0 ? four[j] * weight : fmaf(four[j], weight, sums[i / 2][j]);
+        for (int j = 0; j < 4; ++j)
+          sums[i / 2][j] = i % 2 == 0 ? four[j] * weight : fmaf(four[j], weight, sums[i / 2][j]);
       }
 #pragma unroll
       for (int bits = 2; bits <= 4; ++bits) {

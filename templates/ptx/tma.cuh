@@ -64,7 +64,8 @@ HF_INLINE u64 l2_policy(bool read_once) {
 }
 
 /// A box of rows, from a map of (column, row, page).
-HF_INLINE void tma_load_rows(u32 to, const TensorMap& map, Barrier& full, int row, int page, u64 policy, int column = 0) {
+HF_INLINE void tma_load_rows(u32 to, const TensorMap& map, Barrier& full, int row, int page, u64 policy,
+                             int column = 0) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
       "[%1, {%6, %3, %4}], [%2], %5;"

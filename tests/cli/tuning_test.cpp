@@ -173,7 +173,8 @@ TEST_F(Tuning, RetuneSearchesAfreshAndKeepsTheOldWinnerUntilThereIsANewOne) {
 }
 
 TEST_F(Tuning, IfNoCandidateIsRightEveryCommandFailsUntilARetunePassesOne) {
-  const Environment wrong{{"FAKE_CUDA_KERNELS", "fp4_gemv_mma=wrong fp4_gemv_warp=wrong fp4_gemm_wgmma=wrong"}};
+  const Environment wrong{
+      {"FAKE_CUDA_KERNELS", "fp4_gemv_mma=wrong fp4_gemv_warp=wrong fp4_gemm_wgmma=wrong"}};
   EXPECT_EQ(json("prewarm" + input_, wrong, 1)["searches"][0]["status"], "failed");
   json("cache prune");
   const Output refused = run("cache export all.db");

@@ -33,10 +33,16 @@ def test_an_e4m3_cache_with_e4m3_queries_and_three_scales(arguments):
     cases = kernels.use_plain_torch()
     worker = start({"layer": attention()}, max_model_len=512, kv_cache_dtype="fp8", **arguments)
     layer = worker.layers["layer"]
-    scales = [each.fill_(value) for each, value in ((layer._q_scale, 0.5), (layer._k_scale, 2), (layer._v_scale, 0.25))]
+    scales = [
+        each.fill_(value)
+        for each, value in ((layer._q_scale, 0.5), (layer._k_scale, 2), (layer._v_scale, 0.25))
+    ]
     for batch in BATCHES:
         for *rows, out in worker.attend("layer", batch):
-            rounded = [(x / scale).to(torch.float8_e4m3fn).double() * scale for x, scale in zip(rows, scales, strict=True)]
+            rounded = [
+                (x / scale).to(torch.float8_e4m3fn).double() * scale
+                for x, scale in zip(rows, scales, strict=True)
+            ]
             torch.testing.assert_close(out.double(), expected(*rounded, causal), atol=0.02, rtol=0.01)
     assert stock_calls == []
     assert {(case["q_dtype"], case["kv_dtype"]) for case in cases} == {("e4m3", "e4m3")}

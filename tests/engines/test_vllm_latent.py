@@ -243,7 +243,9 @@ def test_serving_loads_nothing_and_the_record_is_enough_for_a_frozen_restart(nam
     record, shipped = tmp_path / "record.json", tmp_path / "shipped.db"
     forked(start_and_serve, name, record, HOTFORGE_RECORD=record)
     forked(export, record, shipped)
-    forked(start_and_serve, name, record, **frozen(tmp_path, HOTFORGE_SHIPPED=shipped, HOTFORGE_RECORD=record))
+    forked(
+        start_and_serve, name, record, **frozen(tmp_path, HOTFORGE_SHIPPED=shipped, HOTFORGE_RECORD=record)
+    )
 
 
 def test_batch_invariance_reaches_the_kernels(tmp_path):

@@ -16,7 +16,13 @@ from vllm.model_executor.layers.attention import MLAAttention, mla_attention, sp
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backends.mla import flashattn_mla, flashattn_mla_sparse, flashmla, flashmla_sparse, sparse_utils
+from vllm.v1.attention.backends.mla import (
+    flashattn_mla,
+    flashattn_mla_sparse,
+    flashmla,
+    flashmla_sparse,
+    sparse_utils,
+)
 from vllm.v1.attention.backends.mla.prefill import flash_attn as prefill
 from vllm.v1.worker import workspace
 from vllm.v1.worker.utils import AttentionGroup
@@ -42,7 +48,9 @@ def _flash_attention(q, k, v, softmax_scale, causal, cu_seqlens_q, q_v=None, **c
 
 def _flash_mla(q, k_cache, block_table, cache_seqlens, softmax_scale, indices=None, **call):
     stock_calls.append("latent")
-    keys = {"page_table": block_table, "kv_lengths": cache_seqlens} if indices is None else {"indices": indices}
+    keys = (
+        {"page_table": block_table, "kv_lengths": cache_seqlens} if indices is None else {"indices": indices}
+    )
     return plain.latent_attention(q, k_cache, softmax_scale, return_lse=True, **keys)
 
 
@@ -63,7 +71,9 @@ def _write_cache(latent, rotary, cache, slots, **quantisation):
 def _gather(cache, out, table, bounds, starts):
     for sequence, (first, end) in enumerate(itertools.pairwise(bounds) if mode.values else ()):
         keys = torch.arange(end - first) + (0 if starts is None else starts[sequence])
-        out[first:end] = plain.latent_rows(cache[table[sequence, keys // cache.shape[1]], keys % cache.shape[1]])
+        out[first:end] = plain.latent_rows(
+            cache[table[sequence, keys // cache.shape[1]], keys % cache.shape[1]]
+        )
 
 
 def _gather_wide(src_cache, dst, block_table, cu_seq_lens, seq_starts, **rest):
@@ -126,7 +136,10 @@ def _stand_in():
     flashmla.flash_mla_with_kvcache = flashmla_sparse.flash_mla_with_kvcache = _flash_mla
     flashmla_sparse.flash_mla_sparse_fwd = _flash_mla_sparse
     ops.concat_and_cache_mla, ops.concat_mla_q = _write_cache, _concatenate
-    ops.gather_and_maybe_dequant_cache, ops.cp_gather_and_upconvert_fp8_kv_cache = _gather_wide, _gather_scaled
+    ops.gather_and_maybe_dequant_cache, ops.cp_gather_and_upconvert_fp8_kv_cache = (
+        _gather_wide,
+        _gather_scaled,
+    )
     mla_attention.merge_attn_states = _merge
     # hotforge and the stand-in already give such rows 0, and an LSE of -inf.
     mla_attention.mask_empty_context = lambda *arguments: None

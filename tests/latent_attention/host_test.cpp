@@ -61,7 +61,10 @@ class LatentArguments : public ::testing::Test {
 
 TEST_F(LatentArguments, BadQueriesAndResultsAreRefusedByName) {
   EXPECT_THAT(dense_after([](Args& a) { a.q.dtype = e4m3; }), StartsWith("q is e4m3 [6, 16, 576]"));
-  EXPECT_THAT(dense_after([](Args& a) { a.q = tensor(bf16, {3, 2, 16, 576}); }), HasSubstr("without q_offsets"));
+  EXPECT_THAT(dense_after([](Args& a) {
+                a.q = tensor(bf16, {3, 2, 16, 576});
+              }),
+              HasSubstr("without q_offsets"));
   EXPECT_THAT(dense_after([](Args& a) { a.q.strides[1] = 580; }), HasSubstr("start on 16 bytes"));
   EXPECT_THAT(dense_after([](Args& a) { a.q.strides[2] = 2; }), StartsWith("q has"));
   EXPECT_THAT(dense_after([](Args& a) { a.q.shape[1] = a.out.shape[1] = 0; }), HasSubstr("pass 1 to 256"));
@@ -77,7 +80,10 @@ TEST_F(LatentArguments, BadQueriesAndResultsAreRefusedByName) {
               }),
               HasSubstr("pass the latent part alone"));
   EXPECT_THAT(dense_after([](Args& a) { a.lse = tensor(f32, {6, 16}); }), StartsWith("lse is fp32 [6, 16]"));
-  EXPECT_THAT(dense_after([](Args& a) { a.max_scores = tensor(bf16, {16, 6}); }), StartsWith("max_scores is"));
+  EXPECT_THAT(dense_after([](Args& a) {
+                a.max_scores = tensor(bf16, {16, 6});
+              }),
+              StartsWith("max_scores is"));
   EXPECT_THAT(dense_after([](Args& a) { a.sinks = tensor(f32, {8}); }), StartsWith("sinks is fp32 [8]"));
   EXPECT_THAT(dense_after([](Args& a) { a.scale.reset(); }), StartsWith("scale is absent"));
   EXPECT_THAT(dense_after([](Args& a) { a.scale = NAN; }), StartsWith("scale is nan"));
@@ -85,7 +91,10 @@ TEST_F(LatentArguments, BadQueriesAndResultsAreRefusedByName) {
 
 TEST_F(LatentArguments, BadCachesAreRefusedByName) {
   EXPECT_THAT(dense_after([](Args& a) { a.cache.dtype = f16; }), StartsWith("cache is fp16"));
-  EXPECT_THAT(dense_after([](Args& a) { a.cache = tensor(bf16, {9, 64, 2, 576}); }), HasSubstr("page, 1, D]"));
+  EXPECT_THAT(dense_after([](Args& a) {
+                a.cache = tensor(bf16, {9, 64, 2, 576});
+              }),
+              HasSubstr("page, 1, D]"));
   EXPECT_THAT(dense_after([](Args& a) { a.cache.shape[2] = 512; }), HasSubstr("must have 576 elements"));
   EXPECT_THAT(dense_after([](Args& a) { a.cache.strides[1] = 580; }), HasSubstr("start on 16 bytes"));
   EXPECT_THAT(dense_after([](Args& a) { a.cache.dtype = u8; }), HasSubstr("View plain e4m3 values as e4m3"));
@@ -96,7 +105,9 @@ TEST_F(LatentArguments, BadCachesAreRefusedByName) {
               }),
               HasSubstr("rotary part has depth 64"));
   // DeepSeek V4's rows.
-  EXPECT_THAT(sparse_after([](Args& a) { a.cache = tensor(u8, {900, 64, 584}); }),
+  EXPECT_THAT(sparse_after([](Args& a) {
+                a.cache = tensor(u8, {900, 64, 584});
+              }),
               AllOf(StartsWith("cache is uint8 [900, 64, 584]"), HasSubstr("rows of 656")));
   EXPECT_THAT(sparse_after([](Args& a) { a.q.shape[2] = 512; }), HasSubstr("a q of depth 576"));
   EXPECT_THAT(sparse_after([](Args& a) { a.cache.shape[0] = 1 << 26; }), HasSubstr("rows; the limit is"));
@@ -115,13 +126,16 @@ TEST_F(LatentArguments, BadTablesAndIndicesAreRefusedByName) {
                 a.cache.shape[0] = 2;
               }),
               HasSubstr("for 3 sequences; pass page_table"));
-  EXPECT_THAT(sparse_after([](Args& a) { a.indices.shape[0] = 5; }), StartsWith("indices is int32 [5, 2048]"));
+  EXPECT_THAT(sparse_after([](Args& a) { a.indices.shape[0] = 5; }),
+              StartsWith("indices is int32 [5, 2048]"));
   EXPECT_THAT(sparse_after([](Args& a) { a.indices.dtype = i64; }), StartsWith("indices is int64"));
   EXPECT_THAT(sparse_after([](Args& a) { a.indices.strides[1] = 2; }), StartsWith("indices has"));
   EXPECT_THAT(sparse_after([](Args& a) { a.indices.shape[1] = (1 << 30) + 1; }),
               HasSubstr("for each token; the limit is"));
-  EXPECT_THAT(sparse_after([](Args& a) { a.index_counts = tensor(i32, {3}); }), StartsWith("index_counts is"));
-  EXPECT_EQ(sparse_after([](Args& a) { a.q.shape[0] = a.out.shape[0] = a.indices.shape[0] = 0; }), "no error");
+  EXPECT_THAT(sparse_after([](Args& a) { a.index_counts = tensor(i32, {3}); }),
+              StartsWith("index_counts is"));
+  EXPECT_EQ(sparse_after([](Args& a) { a.q.shape[0] = a.out.shape[0] = a.indices.shape[0] = 0; }),
+            "no error");
 }
 
 std::shared_ptr<const Problem> read(Json object, std::string_view changes = "") {
@@ -135,7 +149,8 @@ std::shared_ptr<const Problem> read(Json object, std::string_view changes = "") 
 const Json kCase{{"heads", 16}, {"batch", {{4, 1, 8192}}}};
 
 TEST(LatentCases, ARecordedCallReadsBackAsTheSameKernelAndBucket) {
-  std::vector<Args> calls{dense(), dense(), dense(), dense(), dense(), sparse(), sparse(), sparse(), sparse()};
+  std::vector<Args> calls{dense(),  dense(),  dense(),  dense(), dense(),
+                          sparse(), sparse(), sparse(), sparse()};
   calls[1].max_queries = 4;
   calls[1].max_keys = 5000;
   calls[2].cache.dtype = e4m3;

@@ -15,14 +15,16 @@ constexpr u32 kLimit = 1U << 31;
 
 // From `least` to `most`, of any magnitude.
 u32 any_size(u32 least, u32 most) {
-  const u64 span = std::min<u64>(u64{most} - least + 1, u64{1} << *rc::gen::resize(100, rc::gen::inRange(0, 33)));
+  const u64 span =
+      std::min<u64>(u64{most} - least + 1, u64{1} << *rc::gen::resize(100, rc::gen::inRange(0, 33)));
   return least + static_cast<u32>(*rc::gen::resize(100, rc::gen::inRange<u64>(0, span)));
 }
 
 TEST(Divisor, IsExactBelowTwoToThe31AndNeverTooLow) {
   EXPECT_TRUE(rc::check([] {
     const u32 power = 1U << any_size(0, 31);
-    for (const u32 value : {any_size(1, kLimit), power, std::max(power - 1, 1U), std::min(power + 1, kLimit)}) {
+    for (const u32 value :
+         {any_size(1, kLimit), power, std::max(power - 1, 1U), std::min(power + 1, kLimit)}) {
       const Divisor d = Divisor::of(value);
       const u32 multiple = any_size(0, kLimit - 1) / value * value;
       const u32 last = (kLimit - 1) / value * value;
@@ -33,7 +35,8 @@ TEST(Divisor, IsExactBelowTwoToThe31AndNeverTooLow) {
         if (u64{n} + value <= kLimit) RC_ASSERT(d.ceiling(n) == (n + value - 1) / value);
       }
       // So a negative index names a page past the pool's last.
-      for (const u32 n : {kLimit, kLimit + any_size(0, kLimit - 1), ~0U}) RC_ASSERT(d.quotient(n) >= n / value);
+      for (const u32 n : {kLimit, kLimit + any_size(0, kLimit - 1), ~0U})
+        RC_ASSERT(d.quotient(n) >= n / value);
     }
   }));
 }

@@ -95,7 +95,9 @@ def sequence_mask(mask, b, queries, keys):
             case "causal":
                 return key <= position
             case "window":
-                left, right = (queries + keys if side < 0 else side for side in (next(numbers), next(numbers)))
+                left, right = (
+                    queries + keys if side < 0 else side for side in (next(numbers), next(numbers))
+                )
                 return (key >= position - left) & (key <= position + right)
             case "spans":
                 first, end = next(inputs)[b].T[:, :, None, None]
@@ -185,7 +187,9 @@ def latent_attention(q, cache, scale, **options):
     check_rows(q, cache, o.q_rotary, o.cache_rotary, o.indices, o.page_table, o.out)
     tables = o.page_table, o.kv_lengths, o.q_offsets, o.indices, o.index_counts
     assert all(each is None or each.dtype == torch.int32 for each in tables)
-    assert o.indices is None or (all(each is None for each in tables[:3]) and o.indices.shape[:-1] == q.shape[:-2])
+    assert o.indices is None or (
+        all(each is None for each in tables[:3]) and o.indices.shape[:-1] == q.shape[:-2]
+    )
     v_depth = o.v_depth if o.q_rotary is None else q.shape[-1]
     q = q if o.q_rotary is None else torch.cat([q, o.q_rotary], -1)
     parts = [each for each in (cache, o.cache_rotary) if each is not None]
@@ -196,7 +200,11 @@ def latent_attention(q, cache, scale, **options):
         """The first and end of each one's tokens, with its rows of the pool."""
         if o.indices is not None:
             for token, rows in enumerate(o.indices.flatten(0, -2)):
-                yield token, token + 1, rows if o.index_counts is None else rows[: o.index_counts.flatten()[token]]
+                yield (
+                    token,
+                    token + 1,
+                    rows if o.index_counts is None else rows[: o.index_counts.flatten()[token]],
+                )
             return
         even = range(0, len(queries) + 1, q.shape[1] if q.ndim == 4 else 1)
         for b, bounds in enumerate(itertools.pairwise(even if o.q_offsets is None else o.q_offsets.tolist())):
@@ -209,7 +217,9 @@ def latent_attention(q, cache, scale, **options):
         inside = rows[(rows >= 0) & (rows < pages * page)].long()
         held = [latent_rows(each[inside // page, inside % page], o.descale).flatten(1) for each in parts]
         keys, own = torch.cat(held, -1)[:, None], queries[first:end]
-        values[first:end], lse = attend(own, keys, keys[..., :v_depth], scale=scale, causal=o.causal, sinks=o.sinks)
+        values[first:end], lse = attend(
+            own, keys, keys[..., :v_depth], scale=scale, causal=o.causal, sinks=o.sinks
+        )
         sums[first:end] = lse.T
         if (o.return_max_scores or o.max_scores is not None) and len(keys):
             assert end - first == 1

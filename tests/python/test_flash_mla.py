@@ -90,7 +90,10 @@ def test_sparse_decoding_on_rows_of_656_bytes(device, dtype):
     call = {"k_cache": pool.cache.view(dtype), "block_table": None, "cache_seqlens": None, "indices": indices}
     call |= {"softmax_scale": SCALE, "is_fp8_kvcache": True}
     counts = pool.lengths.new_tensor([128, 70, 0])
-    for more, each in (({}, [128] * 6), ({"topk_length": counts, "attn_sink": sinks}, counts.repeat_interleave(2))):
+    for more, each in (
+        ({}, [128] * 6),
+        ({"topk_length": counts, "attn_sink": sinks}, counts.repeat_interleave(2)),
+    ):
         out, lse = pool.decode(**call, **more)
         answer, _, sums = pool.sparse(indices, each, more.get("attn_sink"))
         close(out.flatten(0, 1), answer.nan_to_num(0))
@@ -124,7 +127,9 @@ def test_the_calls_compile_whole(device):
         return first, flash_attn_with_kvcache(*parts, qv=q[..., :512], softmax_scale=SCALE, **pages)
 
     backend = "inductor" if device == "cuda" else "aot_eager"
-    causal, whole = torch.compile(both, fullgraph=True, backend=backend)(pool.q, pool.cache, pool.table, pool.lengths)
+    causal, whole = torch.compile(both, fullgraph=True, backend=backend)(
+        pool.q, pool.cache, pool.table, pool.lengths
+    )
     all_close(causal, pool.dense(causal=True))
     all_close(whole, pool.dense())
 
@@ -162,7 +167,9 @@ def test_q_v_as_vllm_decodes(device):
     q, offsets = pool.q.flatten(0, 1), pool.lengths.new_tensor([0, 2, 4, 6])
     call = {"max_seqlen_q": 2, "max_seqlen_k": ROOM, "seqused_k": pool.lengths, "block_table": pool.table}
     call |= {"softmax_scale": SCALE, "causal": True, "return_softmax_lse": True, "fa_version": 3}
-    out, lse = flash_attn_varlen_func(q[..., 512:], pool.rotary, pool.latent, offsets, q_v=q[..., :512], **call)
+    out, lse = flash_attn_varlen_func(
+        q[..., 512:], pool.rotary, pool.latent, offsets, q_v=q[..., :512], **call
+    )
     answer, sums = pool.dense(causal=True)
     all_close((out, lse), (answer.flatten(0, 1), sums.transpose(0, 1).flatten(1)))
 
@@ -181,7 +188,10 @@ def test_qv_on_each_other_layout(device):
     ragged = torch.cat([rows[:length] for rows, length in zip(whole, LENGTHS, strict=True)])
     offsets = pool.lengths.new_tensor([[0, 2, 4, 6], [0, 150, 152, 216]])
     parts = q.flatten(0, 1), ragged[..., 512:], ragged[..., :512]
-    close(flash_attn_varlen_func(*parts, *offsets, 2, 150, qv=qv.flatten(0, 1), sinks=sinks), answer.flatten(0, 1))
+    close(
+        flash_attn_varlen_func(*parts, *offsets, 2, 150, qv=qv.flatten(0, 1), sinks=sinks),
+        answer.flatten(0, 1),
+    )
 
 
 def test_only_qv_needs_no_rotary_part(device):
@@ -200,7 +210,10 @@ def test_only_qv_needs_no_rotary_part(device):
         ({"cache_leftpad": ONE}, "^cache_leftpad is given beside qv"),
         ({"k": ONE, "v": ONE}, "^k or v is given beside qv"),
         ({"v_cache": torch.zeros(3, 8, 2, 512)}, "give them one depth, and v one head"),
-        ({"v_cache": torch.zeros(3, 8, 1, 512).to(torch.float8_e4m3fn)}, "^v is torch.float8_e4m3fn beside qv"),
+        (
+            {"v_cache": torch.zeros(3, 8, 1, 512).to(torch.float8_e4m3fn)},
+            "^v is torch.float8_e4m3fn beside qv",
+        ),
     ],
 )
 def test_what_latent_attention_lacks_is_refused_beside_qv(changes, words):

@@ -110,12 +110,17 @@ def test_a_graph_follows_the_lengths(family):
 @pytest.mark.smoke
 def test_wild_lengths_offsets_and_pages_stay_inside_their_tensors(family):
     instance = Instance(Case(UNEVEN, heads=20, page=16))
-    wild = {"kv_lengths": int32([1 << 30, -5, 70, 1 << 20, 9, 0]), "q_offsets": int32([0, 9, 2, 99, -1, 7, 12])}
+    wild = {
+        "kv_lengths": int32([1 << 30, -5, 70, 1 << 20, 9, 0]),
+        "q_offsets": int32([0, 9, 2, 99, -1, 7, 12]),
+    }
     run(instance, family, **wild, page_table=instance.keywords["page_table"] * -7919)
     instance.check(*run(instance, family))
 
 
-@pytest.mark.parametrize("keys", [{}, {"top_k": 256, "kv_dtype": "e4m3_656"}, {"kv_dtype": "e4m3", "lse": True}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"top_k": 256, "kv_dtype": "e4m3_656"}, {"kv_dtype": "e4m3", "lse": True}]
+)
 def test_the_tuner_finds_every_candidate_right(gpu, keys):
     case = {"op": "latent_attention", "heads": 20, "batch": [[3, 2, 1000], [1, 1, 5000]], **keys}
     (search,) = hotforge.prewarm({"version": 1, "cases": [case]}, retune=True).searches

@@ -108,7 +108,8 @@ TEST(Engines, VllmLetsTheTokensOfAnImageSeeEachOther) {
       R"("model_type": "gemma3", "text_config": {"sliding_window": 64}, "vision_config": {})";
   EXPECT_THAT(each(model(gemma3, kVllm), "/mask"),
               ElementsAre("causal", Json::parse(causal), "causal",
-                          Json::parse(R"({"kind": "either", "a": )" + window + R"(0}, "b": )" + spans + "}"), "none"));
+                          Json::parse(R"({"kind": "either", "a": )" + window + R"(0}, "b": )" + spans + "}"),
+                          "none"));
   EXPECT_THAT(model(gemma3, kVllm).uncovered(), IsEmpty());
   EXPECT_THAT(model(gemma3, kSglang).uncovered(), ElementsAre(HasSubstr("among image tokens")));
   EXPECT_EQ(each(model(kGemma4 + R"(, "use_bidirectional_attention": "vision")", kVllm), "/mask").back(),

@@ -18,8 +18,8 @@ Lines latent_kinds(const Workload& workload) {
 
 TEST(LatentModels, DenseOnesHaveTheirPromptsToo) {
   const Workload workload = model(kV3, {.tp = 8});
-  EXPECT_THAT(kinds(workload),
-              UnorderedElementsAre("16/16x192 causal v_depth=128", "16/16x192 none v_depth=128", "latent 16 v_depth=512"));
+  EXPECT_THAT(kinds(workload), UnorderedElementsAre("16/16x192 causal v_depth=128",
+                                                    "16/16x192 none v_depth=128", "latent 16 v_depth=512"));
   EXPECT_THAT(workload.uncovered(), IsEmpty());
   EXPECT_THAT(kinds(model(R"("model_type": "glm4_moe_lite")")),
               UnorderedElementsAre("20/20x256 causal", "20/20x256 none", "latent 20 v_depth=512"));
@@ -41,7 +41,8 @@ TEST(LatentModels, DenseLimitsReachShortPromptsAndGraphsPassTheContext) {
 TEST(LatentModels, SparseOnesAddTheIndexerAndItsTopK) {
   EXPECT_THAT(kinds(model(kV32)),
               UnorderedElementsAre("128/128x192 causal v_depth=128", "128/128x192 none v_depth=128",
-                                   "latent 128 v_depth=512 top_k=2048", "index 64x128 ragged", "index 64x128 paged", "top 2048"));
+                                   "latent 128 v_depth=512 top_k=2048", "index 64x128 ragged",
+                                   "index 64x128 paged", "top 2048"));
   EXPECT_THAT(model(kV32).uncovered(), IsEmpty());
   EXPECT_THAT(kinds(model(R"("model_type": "glm_moe_dsa")", {.tp = 8})),
               IsSupersetOf({"latent 8 v_depth=512 top_k=2048", "8/8x256 causal"}));
@@ -50,13 +51,16 @@ TEST(LatentModels, SparseOnesAddTheIndexerAndItsTopK) {
 }
 
 TEST(LatentModels, CachesAndHeadsAreThoseOfTheEngine) {
-  EXPECT_THAT(latent_kinds(model(kV3, {.kv_dtype = "e4m3"})), ElementsAre("latent 128 v_depth=512 kv_dtype=e4m3"));
+  EXPECT_THAT(latent_kinds(model(kV3, {.kv_dtype = "e4m3"})),
+              ElementsAre("latent 128 v_depth=512 kv_dtype=e4m3"));
   EXPECT_THAT(latent_kinds(model(kV32, {.tp = 8, .engine = "vllm"})),
               ElementsAre("latent 16 v_depth=512 top_k=2048", "latent 128 v_depth=512 top_k=2048"));
   EXPECT_THAT(latent_kinds(model(kV32, {.tp = 8, .kv_dtype = "e4m3", .engine = "vllm"})),
-              ElementsAre("latent 16 v_depth=512 kv_dtype=e4m3_656 top_k=2048", "latent 128 v_depth=512 kv_dtype=e4m3_656 top_k=2048"));
-  EXPECT_THAT(latent_kinds(model(kV32, {.tp = 4, .kv_dtype = "e4m3", .engine = "vllm"})),
-              ElementsAre("latent 32 v_depth=512 kv_dtype=e4m3_656 top_k=2048", "latent 32 v_depth=512 top_k=2048"));
+              ElementsAre("latent 16 v_depth=512 kv_dtype=e4m3_656 top_k=2048",
+                          "latent 128 v_depth=512 kv_dtype=e4m3_656 top_k=2048"));
+  EXPECT_THAT(
+      latent_kinds(model(kV32, {.tp = 4, .kv_dtype = "e4m3", .engine = "vllm"})),
+      ElementsAre("latent 32 v_depth=512 kv_dtype=e4m3_656 top_k=2048", "latent 32 v_depth=512 top_k=2048"));
 }
 
 TEST(LatentModels, WhatIsLeftIsNamed) {

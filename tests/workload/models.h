@@ -45,13 +45,14 @@ inline Lines kinds(const Workload& workload) {
       return item[key].is_string() ? item[key].get<std::string>() : item[key].dump();
     };
     std::string line =
-        item["op"] == "fp4_gemv" ? fmt::format("gemv {}x{}", text("n"), text("k"))
+        item["op"] == "fp4_gemv"           ? fmt::format("gemv {}x{}", text("n"), text("k"))
         : item["op"] == "latent_attention" ? "latent " + text("heads")
-        : item["op"] == "top_k"  ? "top " + text("k")
+        : item["op"] == "top_k"            ? "top " + text("k")
         : item["op"] == "fp8_index"
             ? fmt::format("index {}x{} {}", text("heads"), text("depth"), text("layout"))
             : fmt::format("{}/{}x{} {}", text("heads"), text("kv_heads"), text("depth"), text("mask"));
-    for (const char* key : {"v_depth", "window", "chunk", "softcap", "sink", "kv_dtype", "q_dtype", "top_k"}) {
+    for (const char* key :
+         {"v_depth", "window", "chunk", "softcap", "sink", "kv_dtype", "q_dtype", "top_k"}) {
       if (item.contains(key)) line += fmt::format(" {}={}", key, text(key));
     }
     lines.push_back(line);

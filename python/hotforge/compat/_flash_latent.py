@@ -28,16 +28,22 @@ _SHARED = (
 def _check(name: str, qv: Tensor, v: Tensor, options: dict[str, Any]) -> None:
     for option, theirs in _LACKS.items():
         if (value := options.get(option)) is not None and (option != "softcap" or value):
-            raise InvalidArgumentError(f"{theirs} is given beside {name}, and latent attention has none; drop it")
+            raise InvalidArgumentError(
+                f"{theirs} is given beside {name}, and latent attention has none; drop it"
+            )
     if v.ndim < 3 or v.shape[-2] != 1 or qv.shape[-1] != v.shape[-1]:
         raise InvalidArgumentError(
             f"{name} is a tensor {list(qv.shape)}, and v is {list(v.shape)}; give them one depth, and v one head"
         )
     if v.dtype == E4M3:
-        raise InvalidArgumentError(f"v is {E4M3} beside {name}; call hotforge.latent_attention, with its descale")
+        raise InvalidArgumentError(
+            f"v is {E4M3} beside {name}; call hotforge.latent_attention, with its descale"
+        )
 
 
-def attend_latent(name: str, qv: Tensor | None, q: Tensor | None, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+def attend_latent(
+    name: str, qv: Tensor | None, q: Tensor | None, k: Tensor, v: Tensor, options: dict[str, Any]
+) -> Any:
     """`name` is the caller's for qv. With no q, the rows have no rotary part."""
     if qv is None:
         raise InvalidArgumentError("only_qv is True, but there is no qv; pass the queries' latent part")

@@ -35,7 +35,9 @@ def _apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
 
 def _check_sinks(sinks: Any, q: Tensor) -> None:
     if sinks is not None and (not isinstance(sinks, Tensor) or sinks.shape != q.shape[-2:-1]):
-        raise InvalidArgumentError(f"attn_sink is {_shown(sinks)}; pass one value for each of {q.shape[-2]} heads")
+        raise InvalidArgumentError(
+            f"attn_sink is {_shown(sinks)}; pass one value for each of {q.shape[-2]} heads"
+        )
 
 
 def flash_mla_with_kvcache(
@@ -85,7 +87,9 @@ def flash_mla_with_kvcache(
         keys = {"page_table": block_table, "kv_lengths": cache_seqlens, "causal": causal}
     else:
         if causal:
-            raise InvalidArgumentError("causal is True beside indices, which alone say what is seen; pass False")
+            raise InvalidArgumentError(
+                "causal is True beside indices, which alone say what is seen; pass False"
+            )
         if topk_length is not None and topk_length.shape != q.shape[:1]:
             raise InvalidArgumentError(f"topk_length is {_shown(topk_length)}; pass [{len(q)}]")
         counts = None if topk_length is None else topk_length[:, None].expand(q.shape[:2])

@@ -98,7 +98,8 @@ void note_masks(const Checkpoint& checkpoint, Model& model) {
   const bool causal = keys.flag("is_causal", true) && checkpoint.top.flag("is_causal", true);
   note(encoder || !causal || (!images && !marked.is_null() && marked != false),
        "the cases are causal, so bidirectional attention");
-  note(images && checkpoint.vision && lower_case(checkpoint.options.engine) != "vllm", "in prompts with images, the bidirectional attention among image tokens");
+  note(images && checkpoint.vision && lower_case(checkpoint.options.engine) != "vllm",
+       "in prompts with images, the bidirectional attention among image tokens");
 }
 
 }  // namespace

@@ -40,7 +40,10 @@ struct Brief {
   int longest;
 
   static constexpr u32 kTooLarge = ~0U;
-  HF_INLINE u32 word() const { return blocks < 4095 && longest < 1 << 19 ? static_cast<u32>(longest) << 13 | blocks << 1 | queue : kTooLarge; }
+  HF_INLINE u32 word() const {
+    return blocks < 4095 && longest < 1 << 19 ? static_cast<u32>(longest) << 13 | blocks << 1 | queue
+                                              : kTooLarge;
+  }
   HF_INLINE static Brief of(u32 word) { return {word % 2, word / 2 % 4096, static_cast<int>(word >> 13)}; }
 };
 
@@ -101,7 +104,8 @@ struct Capacity {
   /// Roughly how long the batch takes if its longest work tile has `parts` parts, of `limit` key tiles.
   HF_INLINE float time(const Totals& totals, const Cuts& cuts, int parts, int limit) const {
     // A part is one more work tile, and its rows go to the workspace and back.
-    const float added = (static_cast<float>(cuts.parts) + static_cast<float>(cuts.rows) / 64) * groups * per_block;
+    const float added =
+        (static_cast<float>(cuts.parts) + static_cast<float>(cuts.rows) / 64) * groups * per_block;
     const float even = share(totals) + added;
     const float long_parts = most(static_cast<float>(cuts.long_parts) * groups, 1.0F);
     const float waves = ceilf((long_parts - 0.5F) * per_block);

@@ -81,7 +81,9 @@ class BalancedScheduler {
   HF_INLINE static u32 queue_of(const Demand& d) { return d.rows < kTiling.tokens * kTiling.heads ? 1 : 0; }
   HF_INLINE static int highest_bit(u32 bits) { return 31 - __clz(static_cast<int>(bits)); }
   HF_INLINE static int length_class(int longest) { return highest_bit(longest | 1); }
-  HF_INLINE static Brief brief_of(const Demand& d) { return {queue_of(d), static_cast<u32>(d.blocks), d.longest}; }
+  HF_INLINE static Brief brief_of(const Demand& d) {
+    return {queue_of(d), static_cast<u32>(d.blocks), d.longest};
+  }
 
   HF_INLINE Brief brief(int first) const {
     const u32 word = first < notes_.count ? notes_.words[first + ptx::lane()] : Brief::kTooLarge;
@@ -99,7 +101,8 @@ class BalancedScheduler {
     totals = {ptx::warp_sum(totals.time), ptx::warp_sum(totals.read),
               __reduce_max_sync(ptx::kAllLanes, totals.longest)};
     const auto blocks = static_cast<float>(gridDim.x);
-    const Capacity capacity{blocks, ptx::reciprocal(blocks), ptx::reciprocal(schedule_.saturating), kGroups, T::kKvHeads};
+    const Capacity capacity{blocks, ptx::reciprocal(blocks), ptx::reciprocal(schedule_.saturating), kGroups,
+                            T::kKvHeads};
     const int parts = parts_of_choice(ptx::lane());
     const int limit = static_cast<int>(ceil_div<u32>(most(totals.longest, 1), parts));
     // Parts far below an even share gain nothing. A caller's count is taken as far as there is room.
@@ -116,8 +119,9 @@ class BalancedScheduler {
     Cuts mine;
 #pragma unroll 1
     for (int first = 0; first < p_.batch; first += 32) {
-      if (first < notes_.count && !ptx::any(2 * Brief::of(notes_.words[first + ptx::lane()]).longest > lowest ||
-                                            notes_.words[first + ptx::lane()] == Brief::kTooLarge))
+      if (first < notes_.count &&
+          !ptx::any(2 * Brief::of(notes_.words[first + ptx::lane()]).longest > lowest ||
+                    notes_.words[first + ptx::lane()] == Brief::kTooLarge))
         continue;
       const Demand d = demand(first);
 #pragma unroll 2
@@ -144,8 +148,8 @@ class BalancedScheduler {
     queue_ = queue;
     lowest_class_ = most(highest_bit(classes | 1) - kClassesBelow, 0);
     const u32 lowest = 1U << lowest_class_;
-    classes_ =
-        (classes & -lowest) | (classes % lowest != 0 ? lowest : 0) | (limit_.tiles != kWhole.tiles ? 1U << kCut : 0);
+    classes_ = (classes & -lowest) | (classes % lowest != 0 ? lowest : 0) |
+               (limit_.tiles != kWhole.tiles ? 1U << kCut : 0);
     first_batch_ = -32;
     end_ = 0;
   }
@@ -182,7 +186,8 @@ class BalancedScheduler {
 
   /// It has no key tiles if it is a part that its work tile is too short to have.
   HF_INLINE WorkTile work_at(u32 index) const {
-    const u32 own_begin = end_ - __reduce_add_sync(ptx::kAllLanes, count()) + ptx::inclusive_scan(count()) - count();
+    const u32 own_begin =
+        end_ - __reduce_add_sync(ptx::kAllLanes, count()) + ptx::inclusive_scan(count()) - count();
     const int holder = highest_bit(__ballot_sync(ptx::kAllLanes, blocks_ != 0 && own_begin <= index));
     const auto held = [&](auto value) { return __shfl_sync(ptx::kAllLanes, value, holder); };
     const u32 begin = held(own_begin);

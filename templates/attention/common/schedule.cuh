@@ -31,7 +31,8 @@ struct Schedule {
   /// The balanced scheduler's: the parts that the workspace holds, and how many blocks keep memory busy.
   u32 slots = 0;
   float saturating = 1;
-  /// One for each queue, one of finished blocks, and one for each slot that says whether it is filled. All are zero between calls.
+  /// One for each queue, one of finished blocks, and one for each slot that says whether it is filled. All
+  /// are zero between calls.
   u32* counters = nullptr;
 };
 

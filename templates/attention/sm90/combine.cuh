@@ -22,20 +22,24 @@ struct Combiner : LaunchBounds<32 * kMergingWarps, 4> {
     const AttentionParams& a = p.attention;
     const float scale = scale_of<T>(a, work);
     const auto first = static_cast<int>(work.first_slot);
-    PartMerger<kSlots, typename T::Output> merger{p.partials, first, first + 1, 1, work.parts, scale * kLog2E};
+    PartMerger<kSlots, typename T::Output> merger{p.partials, first,      first + 1,
+                                                  1,          work.parts, scale * kLog2E};
     const int last = work.queries - 1;
     const int rows = last / kLayout<T>.tokens * 64 + (last % kLayout<T>.tokens + 1) * T::kSettings.pack;
     const int warp = work.part * kMergingWarps + static_cast<int>(threadIdx.x / 32);
-    merger.run(rows, warp, work.parts * kMergingWarps, [&](int index, RowTotal total, bool once) -> Destination {
-      const Row row = row_at<T>(index / 64, index % 64);
-      if (row.token >= work.queries) return {};
-      const int head = work.head + row.head;
-      const RowResult result = finish_row(total.reference * scale, total.sum, sink_of<typename T::Element>(a, head));
-      if (once && a.lse.data != nullptr)
-        *reinterpret_cast<float*>(a.lse.at(work.batch, work.q_row + row.token, head)) = result.lse;
-      return {a.out.at(work.batch, work.q_row + row.token, head) + work.slice * T::kValueDepth * sizeof(typename T::Output),
-              kE4m3<T> ? result.factor * work.value_descale : result.factor};
-    });
+    merger.run(rows, warp, work.parts * kMergingWarps,
+               [&](int index, RowTotal total, bool once) -> Destination {
+                 const Row row = row_at<T>(index / 64, index % 64);
+                 if (row.token >= work.queries) return {};
+                 const int head = work.head + row.head;
+                 const RowResult result =
+                     finish_row(total.reference * scale, total.sum, sink_of<typename T::Element>(a, head));
+                 if (once && a.lse.data != nullptr)
+                   *reinterpret_cast<float*>(a.lse.at(work.batch, work.q_row + row.token, head)) = result.lse;
+                 return {a.out.at(work.batch, work.q_row + row.token, head) +
+                             work.slice * T::kValueDepth * sizeof(typename T::Output),
+                         kE4m3<T> ? result.factor * work.value_descale : result.factor};
+               });
   }
 
  private:

@@ -106,7 +106,9 @@ class Consumer {
     if constexpr (kTakesTurns) ptx::barrier_arrive(index_ == Pipe::kConsumers - 1 ? 1 : 2 + index_, 256);
   }
 
-  HF_INLINE static int place(int r) { return static_cast<int>(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * r; }
+  HF_INLINE static int place(int r) {
+    return static_cast<int>(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * r;
+  }
   HF_INLINE Row row(int r) const { return row_at<T>(index_, place(r)); }
 
   HF_INLINE QPart& q_part(u32 buffer) const { return Pipe::control().q[buffer][index_]; }

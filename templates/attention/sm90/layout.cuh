@@ -112,8 +112,9 @@ HF_INLINE constexpr Layout layout_of(const Settings& s, const Operands& o, bool 
   l.k = s.q_buffers * l.consumers * l.q_bytes;
   l.v = l.k + s.stages * l.k_bytes;
   l.control = l.v + s.stages * l.v_bytes;
-  l.kept_sequences =
-      s.scheduler == Scheduler::balanced ? clamped((kMaxSharedBytes - l.control - kControlBytes) / 128 * 32, 224, 2048) : 0;
+  l.kept_sequences = s.scheduler == Scheduler::balanced
+                         ? clamped((kMaxSharedBytes - l.control - kControlBytes) / 128 * 32, 224, 2048)
+                         : 0;
   l.total = l.control + kControlBytes + 4 * l.kept_sequences;
   l.slots = {s.bm, o.value_depth};
   l.producer_registers = s.load == Load::gather || s.scheduler == Scheduler::balanced ? 56

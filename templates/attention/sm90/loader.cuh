@@ -117,7 +117,8 @@ struct GatherLoader : KvPieces<T, 1> {
 #pragma unroll
     for (int run = 0; run < kTile.rows; run += 32) {
       const int key = first_key + run + Rows::piece_of_lane();
-      addresses[run / 32] = Rows::keys_.holds(key) ? bit_cast<u64>(Rows::address(pages.of_run[run / 32], key)) : 0;
+      addresses[run / 32] =
+          Rows::keys_.holds(key) ? bit_cast<u64>(Rows::address(pages.of_run[run / 32], key)) : 0;
     }
 #pragma unroll
     for (u64& address : addresses) asm volatile("" : "+l"(address));

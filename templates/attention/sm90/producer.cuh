@@ -32,7 +32,9 @@ class Producer {
   HF_INLINE static void schedule(const Params& p) {
     typename Pipe::KvRing ring;
     u32 count = 0;
-    TileScheduler scheduler(p.attention, p.schedule, {ptx::shared_at<u32>(kLayout<T>.control + kControlBytes), kLayout<T>.kept_sequences});
+    TileScheduler scheduler(
+        p.attention, p.schedule,
+        {ptx::shared_at<u32>(kLayout<T>.control + kControlBytes), kLayout<T>.kept_sequences});
 #pragma unroll 1
     for (WorkTile work; scheduler.next(work); ++count) {
       Pipe::publish(p, count, work);

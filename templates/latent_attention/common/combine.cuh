@@ -17,12 +17,15 @@ struct Combine : LaunchBounds<32 * kMergingWarps, 4> {
     const int parts = least(least<int>(c.parts, gridDim.y - (blockIdx.y - c.part)), kMaxMergedParts);
     const int team = static_cast<int>(gridDim.x);
     const int first = own_block() - c.part * team;
-    PartMerger<kSlots, typename T::Output> merger{p.partials, slot_of(first, 0), slot_of(first + team, 1), 2 * team, parts, 1.0F};
-    const u32 warp = (c.part * kMergingBlocks + blockIdx.z % kMergingBlocks) * kMergingWarps + threadIdx.x / 32;
-    merger.run(c.rows.count, warp, parts * kMergingBlocks * kMergingWarps, [&](int row, RowTotal total, bool once) -> Destination {
-      if (row >= c.rows.count) return {};
-      return {c.rows.in<T::kHeads>(p.out, row), finish_row<T>(p, c.rows, row, total, once)};
-    });
+    PartMerger<kSlots, typename T::Output> merger{
+        p.partials, slot_of(first, 0), slot_of(first + team, 1), 2 * team, parts, 1.0F};
+    const u32 warp =
+        (c.part * kMergingBlocks + blockIdx.z % kMergingBlocks) * kMergingWarps + threadIdx.x / 32;
+    merger.run(c.rows.count, warp, parts * kMergingBlocks * kMergingWarps,
+               [&](int row, RowTotal total, bool once) -> Destination {
+                 if (row >= c.rows.count) return {};
+                 return {c.rows.in<T::kHeads>(p.out, row), finish_row<T>(p, c.rows, row, total, once)};
+               });
   }
 };
 

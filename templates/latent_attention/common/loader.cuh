@@ -1,6 +1,6 @@
 // Brings rows of the cache into a swizzled tile of 16-bit values, in which the rotary part follows the latent
-// part. Eight lanes take a row. A key that is skipped becomes zeros and is never read: a weight of 0 would not
-// cancel a NaN.
+// part. Eight lanes take a row. A key that is skipped becomes zeros and is never read: a weight of 0 would
+// not cancel a NaN.
 #pragma once
 
 #include "templates/common/swizzle.cuh"
@@ -47,23 +47,26 @@ class Loader {
             static_cast<u32>(key)};
   }
 
-  HF_INLINE static Place place(const Params& p, Found found) { return place_of<T::kSparse>(p, found.entry, found.key); }
+  HF_INLINE static Place place(const Params& p, Found found) {
+    return place_of<T::kSparse>(p, found.entry, found.key);
+  }
 
   /// A bit for each of the warp's keys that is not skipped.
   HF_INLINE static u32 present(const Params& p, Place place) {
     return __ballot_sync(ptx::kAllLanes, place.page < p.pages && ptx::lane() < kOwnKeys);
   }
 
-  /// Starts copying the latent columns from kFirst to kEnd into the tile at `offset`. Their scales go to `scales`, which has 16 bytes a key, and with
-  /// the first goes the rotary part. A lane's 8-bit values land where it will put
-  /// some of their widened forms.
+  /// Starts copying the latent columns from kFirst to kEnd into the tile at `offset`. Their scales go to
+  /// `scales`, which has 16 bytes a key, and with the first goes the rotary part. A lane's 8-bit values land
+  /// where it will put some of their widened forms.
   template <int kFirst, int kEnd>
   HF_INLINE void copy(const Params& p, Place own, int offset, int scales) const {
     const int piece = ptx::lane() % 8;
 #pragma unroll 2
     for (int four = 0; four < kOwnKeys; four += 4) {
       const int key = four + ptx::lane() / 8;
-      const Place place{__shfl_sync(ptx::kAllLanes, own.page, key), __shfl_sync(ptx::kAllLanes, own.key, key)};
+      const Place place{__shfl_sync(ptx::kAllLanes, own.page, key),
+                        __shfl_sync(ptx::kAllLanes, own.key, key)};
       const bool present = place.page < p.pages;
       const int row = first_key_ + key;
       const char* const latent = row_at(p.cache.latent, place);
@@ -75,13 +78,14 @@ class Loader {
       }
 #pragma unroll
       for (int column = kFirst; column < kEnd; column += kScaledTogether)
-        ptx::copy_async(ptx::address_at(offset + landing(row) + kTile.bytes(2 * column)), latent + column + 16 * piece, present);
+        ptx::copy_async(ptx::address_at(offset + landing(row) + kTile.bytes(2 * column)),
+                        latent + column + 16 * piece, present);
       if constexpr (kScaled<T>) {
         constexpr int kScalesAt = 4 * kFirst / kScaledTogether;
         if (kFirst == 0) ptx::copy_async(to + kRotaryAt, rotary + 16 * piece, present);
         if (piece == 0) {
-          ptx::copy_async_small<4 * (kEnd - kFirst) / kScaledTogether>(ptx::address_at(scales + 16 * row + kScalesAt),
-                                                                       latent + T::kValueDepth + kScalesAt, present);
+          ptx::copy_async_small<4 * (kEnd - kFirst) / kScaledTogether>(
+              ptx::address_at(scales + 16 * row + kScalesAt), latent + T::kValueDepth + kScalesAt, present);
         }
       } else if (kFirst == 0 && 8 * piece < kRotaryDepth<T>) {
         ptx::copy_async_small<8>(to + kRotaryAt, rotary + 8 * piece, present);
@@ -99,14 +103,16 @@ class Loader {
     for (int i = 0; i < kOwnKeys; i += 4) {
       const int row = first_key_ + i + ptx::lane() / 8;
       const auto at = [&](int group, u32 other) {
-        return ptx::shared_at<uint4>(offset + (landing(row) ^ other) + kTile.bytes(2 * (kFirst + group * kScaledTogether)));
+        return ptx::shared_at<uint4>(offset + (landing(row) ^ other) +
+                                     kTile.bytes(2 * (kFirst + group * kScaledTogether)));
       };
       uint4 bytes[kGroups];
       float scale[kGroups]{};
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         bytes[group] = *at(group, 0);
-        if constexpr (kScaled<T>) scale[group] = ptx::shared_at<float>(scales + 16 * row)[kFirst / kScaledTogether + group];
+        if constexpr (kScaled<T>)
+          scale[group] = ptx::shared_at<float>(scales + 16 * row)[kFirst / kScaledTogether + group];
       }
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
@@ -116,7 +122,7 @@ class Loader {
         *at(group, 16) = widened(piece < 4 ? high : low, scale[group]);
       }
       uint4& rotary = *ptx::shared_at<uint4>(offset + kRotaryAt + kTile.offset(row, piece));
-      if constexpr (kFirst == 0 && kRotaryDepth<T> > 0 && !kScaled<T>) {
+      if constexpr (kFirst == 0 && kRotaryDepth < T >> 0 && !kScaled<T>) {
         rotary = ptx::widen_eight<Element>({rotary.x, rotary.y});
       } else if constexpr (kFirst == 0 && kScaled<T> && kSame<Element, Half>) {
         rotary = each(rotary, [](u32 pair) { return rescaled<BFloat16>(pair, 1); });
@@ -130,7 +136,9 @@ class Loader {
 
   /// Of a lane's 16 values in a row's first 128. The two halves of the eight lanes are a panel apart, so the
   /// second takes its other chunk first, which is in other banks.
-  HF_INLINE static u32 landing(int row) { return kTile.offset(row, ptx::lane() % 8 * 2 + ptx::lane() % 8 / 4); }
+  HF_INLINE static u32 landing(int row) {
+    return kTile.offset(row, ptx::lane() % 8 * 2 + ptx::lane() % 8 / 4);
+  }
 
   HF_INLINE static uint4 each(uint4 four, auto change) {
     return {change(four.x), change(four.y), change(four.z), change(four.w)};
@@ -148,7 +156,8 @@ class Loader {
       const u32 high = __byte_perm(bit_cast<u32>(scale), 0, 0x3232);
       const float rest = scale - bit_cast<float>(high << 16);
       const u32 low = pack<BFloat16>(rest, rest);
-      return each(exact, [&](u32 pair) { return ptx::fma_bf16(pair, high, ptx::fma_bf16(pair, low, 0x80008000)); });
+      return each(exact,
+                  [&](u32 pair) { return ptx::fma_bf16(pair, high, ptx::fma_bf16(pair, low, 0x80008000)); });
     }
   }
 

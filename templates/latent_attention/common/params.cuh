@@ -3,8 +3,8 @@
 // Every kernel is a template over a traits struct T, which the host writes:
 //
 //   Element, Output              the types of Q and of the output
-//   KvElement                    Element; E4M3; or u8, for rows of e4m3 values, their scales and bf16 rotary values
-//   kHeads, kDepth, kValueDepth  a row's last kDepth - kValueDepth elements are its rotary part
+//   KvElement                    Element; E4M3; or u8, for rows of e4m3 values, their scales and bf16 rotary
+//   values kHeads, kDepth, kValueDepth  a row's last kDepth - kValueDepth elements are its rotary part
 //   kSparse                      whether each token has a list of the pool's rows
 //   kBatchInvariant
 #pragma once
@@ -87,7 +87,8 @@ struct Params {
   bool causal;
   bool sinks_are_fp32;
 
-  /// A team's blocks take neighbouring rows against the same keys, at the same time. They are a row of the grid.
+  /// A team's blocks take neighbouring rows against the same keys, at the same time. They are a row of the
+  /// grid.
   Sharing sharing;
   /// For each slot.
   Cut* cuts;
@@ -138,12 +139,14 @@ struct Place {
 template <bool kSparse>
 HF_INLINE u32 entry_of(const Params& p, int outer, int token, u32 key) {
   if (!kSparse && p.table.data == nullptr) return outer;
-  return reinterpret_cast<const u32*>(p.table.at(outer, kSparse ? token : 0, 0))[kSparse ? key : p.page.quotient(key)];
+  return reinterpret_cast<const u32*>(
+      p.table.at(outer, kSparse ? token : 0, 0))[kSparse ? key : p.page.quotient(key)];
 }
 
 template <bool kSparse>
 HF_INLINE Place place_of(const Params& p, u32 entry, u32 key) {
-  return kSparse ? Place{p.page.quotient(entry), p.page.remainder(entry)} : Place{entry, p.page.remainder(key)};
+  return kSparse ? Place{p.page.quotient(entry), p.page.remainder(entry)}
+                 : Place{entry, p.page.remainder(key)};
 }
 
 HF_INLINE const char* row_at(const Strided& pool, Place place) {

@@ -49,7 +49,8 @@ struct Plan {
     const Plan any{most(s.teams.ceiling(tiles + items * kCharge), least_share), kCharge};
     if (items == 0 || tiles != u64{items} * longest) return any;
     // Items that are alike can be cut alike, or not at all, for the price of a few idle teams.
-    const u32 parts = clamped(s.teams.value / items, 1U, least<u32>(s.least_share.ceiling(longest), kMaxMergedParts));
+    const u32 parts =
+        clamped(s.teams.value / items, 1U, least<u32>(s.least_share.ceiling(longest), kMaxMergedParts));
     const u32 each = s.teams.ceiling(items);
     const u32 part_tiles = ceil_div(longest, parts);
     const Plan even{each * part_tiles, parts * part_tiles - longest};
@@ -61,8 +62,8 @@ struct Plan {
     const u32 origin = start + charge;
     const u32 first = origin / share;
     return {static_cast<int>(most(team * share, origin) - origin),
-            static_cast<int>(least((team + 1) * share, origin + tiles) - origin), static_cast<int>(team - first),
-            static_cast<int>((origin + tiles - 1) / share - first + 1)};
+            static_cast<int>(least((team + 1) * share, origin + tiles) - origin),
+            static_cast<int>(team - first), static_cast<int>((origin + tiles - 1) / share - first + 1)};
   }
 
   /// The same where nothing is cut: an item goes to the team that has its middle.

@@ -14,7 +14,8 @@ class Softmax {
   using Bits = Select<(kKeys > 32), u64, u32>;
 
   /// `row` is the first of the two, within the block. The second is 8 on.
-  HF_INLINE Softmax(const Params& p, const Segment& segment, int row) : scale_(p.scale * kLog2E * (kNarrow<T> ? descale_of(p) : 1.0F)) {
+  HF_INLINE Softmax(const Params& p, const Segment& segment, int row)
+      : scale_(p.scale * kLog2E * (kNarrow<T> ? descale_of(p) : 1.0F)) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int token = static_cast<int>(static_cast<u32>(segment.rows.first + row + 8 * r) / T::kHeads);

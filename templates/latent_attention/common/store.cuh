@@ -14,7 +14,8 @@ HF_INLINE int slot_of(int block, int part) { return 2 * block + (part == 0 ? 1 :
 /// One thread of the block calls this first, and note_cut() for each segment.
 template <class T>
 HF_INLINE void clear_cuts(const Params& p) {
-  if constexpr (!T::kBatchInvariant) p.cuts[slot_of(own_block(), 0)].parts = p.cuts[slot_of(own_block(), 1)].parts = 0;
+  if constexpr (!T::kBatchInvariant)
+    p.cuts[slot_of(own_block(), 0)].parts = p.cuts[slot_of(own_block(), 1)].parts = 0;
 }
 
 HF_INLINE void note_cut(const Params& p, const Segment& segment) {
@@ -67,7 +68,8 @@ HF_INLINE void store_rows(const Params& p, const Segment& segment, int row, int 
   using Output = typename T::Output;
   // The second row takes the first one's registers. Unrolling would add a fifth to the compile time.
 #pragma unroll 1
-  for (const int end = row + 16; ptx::any(row < least(end, segment.rows.count)); row += 8, total = second, shift_rows(sums)) {
+  for (const int end = row + 16; ptx::any(row < least(end, segment.rows.count));
+       row += 8, total = second, shift_rows(sums)) {
     if (!T::kBatchInvariant && ptx::any(segment.part.count > 1)) {
       float* const slot = p.partials + slot_of(own_block(), segment.part.index) * kSlots.floats();
       store_part<kSlots>(slot, row, column, sums, 0);
@@ -75,9 +77,12 @@ HF_INLINE void store_rows(const Params& p, const Segment& segment, int row, int 
       continue;
     }
     const bool wanted = row < segment.rows.count;
-    const float factor = finish_row<T>(p, segment.rows, row, total, wanted && column == 0 && ptx::lane() % 4 == 0);
+    const float factor =
+        finish_row<T>(p, segment.rows, row, total, wanted && column == 0 && ptx::lane() % 4 == 0);
     // Of these eight columns, the thread's two.
-    const auto pair = [&](int eight) { return float2{sums[4 * eight] * factor, sums[4 * eight + 1] * factor}; };
+    const auto pair = [&](int eight) {
+      return float2{sums[4 * eight] * factor, sums[4 * eight + 1] * factor};
+    };
     Output* const to = reinterpret_cast<Output*>(segment.rows.in<T::kHeads>(p.out, row)) + column;
     if constexpr (kSame<Output, float>) {
 #pragma unroll

@@ -65,7 +65,8 @@ class Walk {
         ++sequence_;
         origin_ = at_;
       }
-      Part part = T::kBatchInvariant ? plan_.whole_of(blockIdx.y, start, d.tiles) : plan_.part_of(blockIdx.y, start, d.tiles);
+      Part part = T::kBatchInvariant ? plan_.whole_of(blockIdx.y, start, d.tiles)
+                                     : plan_.part_of(blockIdx.y, start, d.tiles);
       const auto first = static_cast<int>(item * gridDim.x + blockIdx.x) * kTiling.rows;
       const int count = least(s.queries * T::kHeads - first, kTiling.rows);
       if (count <= 0 || part.first_tile >= part.end_tile) continue;
@@ -88,7 +89,9 @@ class Walk {
 
   HF_INLINE static Demand of_lane(const Params& p, int first) {
     const int index = first + ptx::lane();
-    return index < p.sequences ? demand_of(sequence_of<T::kSparse>(p, index), T::kHeads, p.sharing.team_size, kTiling) : Demand{};
+    return index < p.sequences
+               ? demand_of(sequence_of<T::kSparse>(p, index), T::kHeads, p.sharing.team_size, kTiling)
+               : Demand{};
   }
 
   Plan plan_;

@@ -9,9 +9,11 @@ namespace hotforge::latent::naive {
 template <class T>
 struct Kernel : LaunchBounds<128> {
   HF_INLINE static void run(const Params& p) {
-    for (int index = static_cast<int>(blockIdx.x); index < p.sequences; index += static_cast<int>(gridDim.x)) {
+    for (int index = static_cast<int>(blockIdx.x); index < p.sequences;
+         index += static_cast<int>(gridDim.x)) {
       const Sequence s = sequence_of<T::kSparse>(p, index);
-      for (u32 row = 4 * blockIdx.y + threadIdx.x / 32; row < static_cast<u32>(s.queries * T::kHeads); row += 4 * gridDim.y)
+      for (u32 row = 4 * blockIdx.y + threadIdx.x / 32; row < static_cast<u32>(s.queries * T::kHeads);
+           row += 4 * gridDim.y)
         attend(p, s, static_cast<int>(row));
     }
   }
@@ -36,7 +38,8 @@ struct Kernel : LaunchBounds<128> {
   HF_INLINE static void read_key(const Params& p, Place place, float (&key)[kOwn]) {
     const char* const latent = row_at(p.cache.latent, place);
     using Kv = typename T::KvElement;
-    read<Select<kScaled<T>, E4M3, Kv>, Select<kScaled<T>, BFloat16, Kv>>(latent, row_at(p.cache.rotary, place), key);
+    read<Select<kScaled<T>, E4M3, Kv>, Select<kScaled<T>, BFloat16, Kv>>(latent,
+                                                                         row_at(p.cache.rotary, place), key);
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const auto* const scales = reinterpret_cast<const float*>(latent + T::kValueDepth);

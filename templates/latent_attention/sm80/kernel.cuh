@@ -1,5 +1,6 @@
-// Latent attention on mma.sync. Four warps share 16 rows. Each holds a quarter of their depth in registers, so
-// they add up their scores through shared memory. Then each has the whole softmax, and a quarter of the output.
+// Latent attention on mma.sync. Four warps share 16 rows. Each holds a quarter of their depth in registers,
+// so they add up their scores through shared memory. Then each has the whole softmax, and a quarter of the
+// output.
 #pragma once
 
 #include "templates/latent_attention/common/combine.cuh"
@@ -58,7 +59,8 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
 #pragma unroll 1
     for (int tile = part.first_tile - kAhead; tile < part.end_tile; ++tile) {
       ptx::wait_copies<kAhead - 1>();
-      if (kNarrow<T> && tile >= part.first_tile) loader.template widen<0, T::kValueDepth>(stage_at(tile), scales_at(tile));
+      if (kNarrow<T> && tile >= part.first_tile)
+        loader.template widen<0, T::kValueDepth>(stage_at(tile), scales_at(tile));
       __syncthreads();
       if (const int later = tile + kAhead; later < part.end_tile) {
         const Place place = Load::place(p, found);
@@ -83,7 +85,8 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
     }
 
     constexpr Slots kOwnSlots = kSlots<T>;
-    store_rows<T, kOwnSlots>(p, segment, own_row(), warp() % 4 * kColumns, output, softmax.total(0), softmax.total(1));
+    store_rows<T, kOwnSlots>(p, segment, own_row(), warp() % 4 * kColumns, output, softmax.total(0),
+                             softmax.total(1));
   }
 
   HF_INLINE static void load_q(const Params& p, const QueryRows& rows, u32 (&q)[kSteps][4]) {
@@ -94,8 +97,9 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
       for (int i = 0; i < kSteps; ++i) {
         if (row >= rows.count || !has_step(i)) continue;
         const bool rotary = 64 * i >= T::kValueDepth;
-        const u32* const from = reinterpret_cast<const u32*>(rows.in<T::kHeads>(rotary ? p.q.rotary : p.q.latent, row)) +
-                                8 * step_of(rotary ? 0 : i) + ptx::lane() % 4;
+        const u32* const from =
+            reinterpret_cast<const u32*>(rows.in<T::kHeads>(rotary ? p.q.rotary : p.q.latent, row)) +
+            8 * step_of(rotary ? 0 : i) + ptx::lane() % 4;
         q[i][r] = from[0];
         q[i][r + 2] = from[4];
       }
@@ -103,7 +107,8 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
   }
 
   HF_INLINE static void add_scores(const u32 (&q)[kSteps][4], u32 tile, float (&scores)[kKeys / 2]) {
-    const u32 own = tile + kTile.offset(ptx::lane() / 16 * 8 + ptx::lane() % 8, 2 * step_of(0) + ptx::lane() / 8 % 2);
+    const u32 own =
+        tile + kTile.offset(ptx::lane() / 16 * 8 + ptx::lane() % 8, 2 * step_of(0) + ptx::lane() / 8 % 2);
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
 #pragma unroll
@@ -115,7 +120,8 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
       }
     }
     const auto shared = [](int of_warp, int i) -> float4& {
-      return ptx::shared_at<float4>(kSettings.scores_at(T::kDepth))[(of_warp * kKeys / 8 + i) * 32 + ptx::lane()];
+      return ptx::shared_at<float4>(
+          kSettings.scores_at(T::kDepth))[(of_warp * kKeys / 8 + i) * 32 + ptx::lane()];
     };
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) shared(warp(), i) = reinterpret_cast<float4*>(scores)[i];
@@ -139,8 +145,9 @@ struct Kernel : LaunchBounds<32 * kSettings.warps(), 1> {
 #pragma unroll
       for (int column = 0; column < kColumns; column += 16) {
         u32 b[4];
-        ptx::load_matrices_transposed(b, tile + kTile.offset(ptx::lane() % 16, column % 64 / 8 + ptx::lane() / 16) +
-                                             kTile.offset(key, column / 64 * 8));
+        ptx::load_matrices_transposed(
+            b, tile + kTile.offset(ptx::lane() % 16, column % 64 / 8 + ptx::lane() / 16) +
+                   kTile.offset(key, column / 64 * 8));
         ptx::mma<Element>(output + column / 2, weights + key / 4, b[0], b[1]);
         ptx::mma<Element>(output + column / 2 + 4, weights + key / 4, b[2], b[3]);
       }

@@ -1,5 +1,5 @@
-// The mma family's settings and shared memory: a ring of key tiles, each warp's partial scores, and the tiles'
-// scales and bits of keys that are not skipped.
+// The mma family's settings and shared memory: a ring of key tiles, each warp's partial scores, and the
+// tiles' scales and bits of keys that are not skipped.
 #pragma once
 
 #include "templates/common/swizzle.cuh"
@@ -22,7 +22,9 @@ struct Settings {
   HF_INLINE constexpr int warps() const { return bm / 4; }
   HF_INLINE constexpr int stage_at(int depth, int index) const { return index * kTile.bytes(2 * depth); }
   HF_INLINE constexpr int scores_at(int depth) const { return stage_at(depth, stages); }
-  HF_INLINE constexpr int scales_at(int depth, int index) const { return scores_at(depth) + (warps() * 64 + index * 16) * kKeys; }
+  HF_INLINE constexpr int scales_at(int depth, int index) const {
+    return scores_at(depth) + (warps() * 64 + index * 16) * kKeys;
+  }
   HF_INLINE constexpr int present_at(int depth) const { return scales_at(depth, stages); }
   HF_INLINE constexpr int shared_bytes(int depth) const { return present_at(depth) + 8 * kMaxStages; }
 };

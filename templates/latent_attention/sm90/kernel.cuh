@@ -2,8 +2,8 @@
 //
 // 64 rows of output take two warpgroups' registers, so each has half of the columns. The first also computes
 // the scores and the softmax, and hands the weights to the second, whose product then runs under the next
-// softmax. A third warpgroup loads. Two tiles fill shared memory, so each half of one is freed and refilled on
-// its own: the left half, with the rotary part, and the right.
+// softmax. A third warpgroup loads. Two tiles fill shared memory, so each half of one is freed and refilled
+// on its own: the left half, with the rotary part, and the right.
 #pragma once
 
 #include "templates/latent_attention/common/combine.cuh"
@@ -70,7 +70,9 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
   HF_INLINE static int own_row() { return static_cast<int>(threadIdx.x / 32 % 4 * 16) + ptx::lane() / 4; }
   HF_INLINE static int own_quad() { return static_cast<int>(threadIdx.x % 128 / 4); }
   /// Threads hand over their registers of weights as they are.
-  HF_INLINE static uint4& handed(int i) { return ptx::shared_at<uint4>(kLayout.weights())[128 * i + threadIdx.x % 128]; }
+  HF_INLINE static uint4& handed(int i) {
+    return ptx::shared_at<uint4>(kLayout.weights())[128 * i + threadIdx.x % 128];
+  }
 
   HF_INLINE static void start_block() {
     const auto init = [](Channel& channel, int writers, int readers) {
@@ -149,10 +151,12 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
     Channel& half = half_from(kFirst, ring);
     const u32 present = Load::present(p, place);
     half.empty.wait(ring.phase() ^ 1);
-    if (kFirst == 0 && ptx::lane() == 0) reinterpret_cast<u16*>(&control().present[ring.stage()])[warp] = present;
+    if (kFirst == 0 && ptx::lane() == 0)
+      reinterpret_cast<u16*>(&control().present[ring.stage()])[warp] = present;
     if (kSettings.tma && p.has_maps && present == (1U << kBoxKeys) - 1) {
       half.full.arrive_after_copies();
-      copy_boxes<kFirst>(p, {ptx::uniform(place.page), ptx::uniform(place.key)}, stage_at(ring) + warp * kBoxKeys * kTile.width, half.full);
+      copy_boxes<kFirst>(p, {ptx::uniform(place.page), ptx::uniform(place.key)},
+                         stage_at(ring) + warp * kBoxKeys * kTile.width, half.full);
     } else {
       loader.template copy<kFirst, kFirst + kHalf>(p, place, stage_at(ring), kLayout.scales());
       if (!kNarrow<T>) publish_copies(half);
@@ -161,10 +165,11 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
 
   template <int kFirst>
   HF_INLINE static void copy_boxes(const Params& p, Place place, int offset, ptx::Barrier& full) {
-    constexpr bool kRotary = kFirst == 0 && kRotaryDepth<T> > 0;
+    constexpr bool kRotary = kFirst == 0 && kRotaryDepth < T >> 0;
     const u64 policy = ptx::l2_policy(kSettings.streaming);
     const auto copy = [&](const TensorMap& map, int column, int to) {
-      ptx::tma_load_rows(ptx::address_at(offset + kTile.bytes(2 * to)), map, full, place.key, place.page, policy, column);
+      ptx::tma_load_rows(ptx::address_at(offset + kTile.bytes(2 * to)), map, full, place.key, place.page,
+                         policy, column);
     };
     __syncwarp();
     if (!ptx::elect()) return;
@@ -230,7 +235,8 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
         half_from(scoring ? 0 : kHalf, ring).empty.arrive_as_warp();
       }
       constexpr Slots kOwnSlots = kSlots<T>;
-      store_rows<T, kOwnSlots>(p, segment, own_row(), scoring ? 0 : kHalf, output, softmax.total(0), softmax.total(1));
+      store_rows<T, kOwnSlots>(p, segment, own_row(), scoring ? 0 : kHalf, output, softmax.total(0),
+                               softmax.total(1));
     }
   }
 
@@ -248,7 +254,8 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
     return present;
   }
 
-  HF_INLINE static void give(const Weights& weights, const float (&factors)[2], const auto& softmax, u32 turn, bool last) {
+  HF_INLINE static void give(const Weights& weights, const float (&factors)[2], const auto& softmax, u32 turn,
+                             bool last) {
     control().weights.empty.wait(turn % 2 ^ 1);
 #pragma unroll
     for (int i = 0; i < 4; ++i) handed(i) = reinterpret_cast<const uint4*>(weights)[i];
@@ -283,11 +290,15 @@ struct Kernel : LaunchBounds<kBlockThreads, 1> {
       return [=](int step) { return kTile.k_major(start, kLeft && step < kSteps ? step : kSteps + step); };
     };
     ptx::wgmma_fence();
-    ptx::WgmmaRun<typename T::Element, kTiling.keys, kSteps + (kLeft ? kRotaryDepth<T> / 16 : 0)>::from_shared(
-        scores, operand(q_start[0]), operand(ptx::address_at(stage_at(ring))), !kLeft);
+    ptx::WgmmaRun<typename T::Element, kTiling.keys,
+                  kSteps + (kLeft ? kRotaryDepth<T> / 16 : 0)>::from_shared(scores, operand(q_start[0]),
+                                                                            operand(ptx::address_at(
+                                                                                stage_at(ring))),
+                                                                            !kLeft);
   }
 
-  HF_INLINE static void add_values(float (&output)[kHalf / 2], Weights& weights, Ring ring, int column, bool first) {
+  HF_INLINE static void add_values(float (&output)[kHalf / 2], Weights& weights, Ring ring, int column,
+                                   bool first) {
     ptx::pin(output);
     ptx::pin(weights);
     ptx::wgmma_fence();

@@ -1,4 +1,5 @@
-// The wgmma family's settings and shared memory: Q, a ring of key tiles, a tile's weights and scales, and the barriers.
+// The wgmma family's settings and shared memory: Q, a ring of key tiles, a tile's weights and scales, and the
+// barriers.
 #pragma once
 
 #include "templates/common/swizzle.cuh"

@@ -23,7 +23,8 @@ NEEDED = frozenset(
 )
 # The last three change no result: the offsets of new keys where there are none, a schedule and a tiling.
 OPTIONAL = frozenset(
-    {"out", "sinks", "return_softmax_lse", "k_descale", "v_descale"} | {"cu_seqlens_k_new", "scheduler_metadata", "pack_gqa"}
+    {"out", "sinks", "return_softmax_lse", "k_descale", "v_descale"}
+    | {"cu_seqlens_k_new", "scheduler_metadata", "pack_gqa"}
 )
 
 
@@ -105,7 +106,12 @@ class Attention:
         )
         # A draft's layer that is like the model's shares its kind.
         limits = self._kinds[v][1] if v in self._kinds else limits_of(runner)
-        keys = {"op": "attention", "dtype": DTYPES[_out_dtype(v.dtype)], "heads": v.heads, "kv_heads": v.kv_heads}
+        keys = {
+            "op": "attention",
+            "dtype": DTYPES[_out_dtype(v.dtype)],
+            "heads": v.heads,
+            "kv_heads": v.kv_heads,
+        }
         keys |= {"depth": v.depth, "softcap": v.softcap, "layout": "paged", "page": v.page}
         keys |= dict.fromkeys(("q_dtype", "kv_dtype"), "e4m3") if v.dtype == _E4M3 else {}
         mask = f"causal-window{left + 1}" if left >= 0 else "causal"

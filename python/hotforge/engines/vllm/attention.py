@@ -36,7 +36,11 @@ class Images:
         # The bound is exact while a sequence is in its prompt.
         starts = [0] * len(queries) if lengths is None else map(operator.sub, lengths.tolist(), queries)
         rows = [
-            [(first, last + 1) for first, last in common.mm_req_doc_ranges.get(sequence) or () if last >= start]
+            [
+                (first, last + 1)
+                for first, last in common.mm_req_doc_ranges.get(sequence) or ()
+                if last >= start
+            ]
             for sequence, start in enumerate(starts)
         ]
         if not (most := max(map(len, rows))):
@@ -133,7 +137,11 @@ class Attends(_Stock):
     def _image_mask_case(self) -> Case:
         left = self.sliding_window[0]
         if left >= 0 and not self.clamps_images:
-            return {"kind": "either", "a": {"kind": "window", "left": left, "right": 0}, "b": {"kind": "spans"}}
+            return {
+                "kind": "either",
+                "a": {"kind": "window", "left": left, "right": 0},
+                "b": {"kind": "spans"},
+            }
         either = {"kind": "either", "a": {"kind": "causal"}, "b": {"kind": "spans"}}
         return {"kind": "both", "a": either, "b": {"kind": "window", "left": left}}
 
@@ -212,7 +220,9 @@ class Attends(_Stock):
     ) -> None:
         """All queries read the shared prefix as one sequence, and then each sequence reads its own keys."""
         tokens, shared, table = batch.num_actual_tokens, batch.common_prefix_len, batch.block_table
-        part = functools.partial(flash_attention, q[:tokens], k, v, return_lse=True, out_dtype=out.dtype, **options)
+        part = functools.partial(
+            flash_attention, q[:tokens], k, v, return_lse=True, out_dtype=out.dtype, **options
+        )
         keys = self._pages(table[:1], batch.prefix_kv_lens, shared)
         prefix = part(q_offsets=batch.cu_prefix_query_lens, max_queries=tokens, sinks=self.sinks, **keys)
         keys = self._pages(table[:, shared // k.shape[1] :], batch.suffix_kv_lens, batch.max_seq_len - shared)
@@ -239,7 +249,9 @@ class Offers(_Stock):
                 if isinstance(impl, Attends):
                     impl.offer(name, layers[name], kv_cache_spec, vllm_config)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, *arguments: Any, **keywords: Any) -> Any:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
         # The constructor runs inside the KV cache's memory pool, so the workspace waits for the first batch.
         if impls := self._impls:
             self._impls = []

@@ -38,7 +38,10 @@ class TritonBackend(triton_attn.TritonAttentionBackend):
 
 def register(takeover: Takeover) -> None:
     """For the layers that are made from now on, unless another plugin has replaced their back end."""
-    backends = {AttentionBackendEnum.FLASH_ATTN: FlashBackend, AttentionBackendEnum.TRITON_ATTN: TritonBackend}
+    backends = {
+        AttentionBackendEnum.FLASH_ATTN: FlashBackend,
+        AttentionBackendEnum.TRITON_ATTN: TritonBackend,
+    }
     composite = getattr(AttentionBackendEnum, "TRITON_FLASH_ATTN", None)
     if composite is not None and not composite.is_overridden():
         register_backend(composite, f"{__package__}.composite.CompositeBackend")

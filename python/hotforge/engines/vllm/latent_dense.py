@@ -35,14 +35,20 @@ class Dense(Absorbed):
     def pages(self, batch: Any) -> dict[str, Any]:
         # A draft may run past the context. The bound only chooses the config, so keep to those prepared.
         bound = max(min(batch.max_seq_len, self.most_keys), 1)
-        return {"page_table": batch.decode.block_table, "kv_lengths": batch.decode.seq_lens, "max_keys": bound}
+        return {
+            "page_table": batch.decode.block_table,
+            "kv_lengths": batch.decode.seq_lens,
+            "max_keys": bound,
+        }
 
     def forward_mqa(
         self, q: Queries, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
         if self.taken and (out := self.decode(q, kv_c_and_k_pe_cache, attn_metadata)) is not None:
             return out, None
-        stock: tuple[Tensor, Tensor | None] = super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
+        stock: tuple[Tensor, Tensor | None] = super().forward_mqa(
+            q, kv_c_and_k_pe_cache, attn_metadata, layer
+        )
         return stock
 
 
@@ -75,7 +81,11 @@ class FlashMlaImpl(Dense, flashmla.FlashMLAImpl):
     def decode(self, q: Queries, cache: Tensor, batch: Any) -> Any:
         """All sequences have as many tokens. Those of a graph's padding have no keys."""
         shape = batch.num_decodes, -1
-        q = (q[0].unflatten(0, shape), q[1].unflatten(0, shape)) if isinstance(q, tuple) else q.unflatten(0, shape)
+        q = (
+            (q[0].unflatten(0, shape), q[1].unflatten(0, shape))
+            if isinstance(q, tuple)
+            else q.unflatten(0, shape)
+        )
         out = self.attend(q, cache, **self.pages(batch))
         return None if out is None else out.flatten(0, 1)
 

@@ -32,18 +32,29 @@ class Prompts(Part, FlashAttnPrefillBackend):
         return twin
 
     def obstacles(self, layer: Any, config: Any) -> dict[str, Any]:
-        return super().obstacles(layer, config) | {"values padded for FlashAttention-2": self.requires_v_padding}
+        return super().obstacles(layer, config) | {
+            "values padded for FlashAttention-2": self.requires_v_padding
+        }
 
     def offer(self, name: str, layer: Any, config: Any) -> None:
         limits = limits_of(config)
         if layer.impl.is_sparse:
             # A longer prompt does not see all its keys, and so goes another way.
-            limits = dataclasses.replace(limits, keys=min(limits.keys, config.model_config.hf_text_config.index_topk))
+            limits = dataclasses.replace(
+                limits, keys=min(limits.keys, config.model_config.hf_text_config.index_topk)
+            )
         self.most_keys = limits.keys
         heads, depth, v_depth = self.num_heads, self.qk_nope_head_dim + self.qk_rope_head_dim, self.v_head_dim
         variant = {"op": "attention", "dtype": DTYPES[self.model_dtype], "layout": "ragged"}
-        variant |= {"heads": heads, "depth": depth, "v_depth": v_depth, "batch_invariant": self.batch_invariant}
-        cases = batch_cases("latent-prompt", variant | {"mask": "causal"}, limits, decodes=False, prompts=True)
+        variant |= {
+            "heads": heads,
+            "depth": depth,
+            "v_depth": v_depth,
+            "batch_invariant": self.batch_invariant,
+        }
+        cases = batch_cases(
+            "latent-prompt", variant | {"mask": "causal"}, limits, decodes=False, prompts=True
+        )
         earlier = variant | {"mask": "none", "lse": True}
         cases += batch_cases("latent-context", earlier, limits, decodes=False, prompts=True)
         description = f"latent attention's prompts, {heads} heads of depths {depth} and {v_depth}"

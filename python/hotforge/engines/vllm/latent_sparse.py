@@ -27,7 +27,8 @@ class Sparse(Absorbed):
         known = ("auto", str(self.model_dtype).removeprefix("torch."), _SCALED)
         return super().obstacles(layer, config) | {
             f"a cache of {cache}": cache not in known or (cache == _SCALED and self.row_depth != 576),
-            "a cache in the host's memory": getattr(config.attention_config, "hisparse_config", None) is not None,
+            "a cache in the host's memory": getattr(config.attention_config, "hisparse_config", None)
+            is not None,
         }
 
     def offer(self, name: str, layer: Any, config: Any) -> None:
@@ -59,7 +60,9 @@ class _ConvertsIndices(Sparse):
             )
             if (out := self.attend(q, kv_c_and_k_pe_cache, indices=rows, index_counts=counts)) is not None:
                 return out, None
-        stock: tuple[Tensor, Tensor | None] = super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, layer)
+        stock: tuple[Tensor, Tensor | None] = super().forward_mqa(
+            q, kv_c_and_k_pe_cache, attn_metadata, layer
+        )
         return stock
 
 
@@ -69,7 +72,9 @@ class _TakesRows(Sparse):
     ) -> Any:
         # The indices count the gaps between pages as rows.
         rows, _ = sparse_utils.flat_kv_row_view(kv_cache, keywords["block_size"])
-        if (out := self.attend(q, rows[:, None], indices=topk_indices, index_counts=valid_counts)) is not None:
+        if (
+            out := self.attend(q, rows[:, None], indices=topk_indices, index_counts=valid_counts)
+        ) is not None:
             return out, None
         return super()._forward_mqa_kernel(q, kv_cache, topk_indices, valid_counts, **keywords)
 
