@@ -40,8 +40,9 @@ for program in "$folder"/*_gpu_tests; do
   case $kind in
     smoke) start "$name" "$program" --gtest_filter='*Smoke*' ;;
     full)
-      for shard in 0 1; do
-        start "$name-$shard" env GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=$shard "$program" --gtest_filter='-*Alone*'
+      shards=$([[ $name == attention_* ]] && echo 3 || echo 2)
+      for shard in $(seq 0 $((shards - 1))); do
+        start "$name-$shard" env GTEST_TOTAL_SHARDS="$shards" GTEST_SHARD_INDEX="$shard" "$program" --gtest_filter='-*Alone*'
       done
       ;;
     memcheck)
@@ -53,11 +54,20 @@ for program in "$folder"/*_gpu_tests; do
 done
 case $kind in
   smoke) start python python_tests -m 'gpu and smoke' ;;
+  memcheck)
+    # Without PyTorch's pool, each tensor is an allocation of its own.
+    cd "$(dirname "$0")/.."
+    start python-latent env PYTHONPATH="$folder/python" PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+      --kernel-name kns=latent_ "$python" -m pytest -q -p no:cacheprovider -m smoke -k 'test_latent_gpu and not naive'
+    ;;
   full)
     models='test_transformers or test_architectures'
     start python-models python_tests -m gpu -k "$models"
     start python-flash_attn python_tests -m gpu -k test_flash_attn
-    start python-others python_tests -m gpu -k "not ($models or test_flash_attn)"
+    start python-latent-wgmma python_tests -m gpu -k 'test_latent_gpu and wgmma'
+    start python-latent-naive python_tests -m gpu -k 'test_latent_gpu and naive'
+    start python-latent-others python_tests -m gpu -k 'test_latent_gpu and not (wgmma or naive)'
+    start python-others python_tests -m gpu -k "not ($models or test_flash_attn or test_latent_gpu)"
     ;;
 esac
 status=0

@@ -90,7 +90,7 @@ class Mask:
 
     @staticmethod
     def spans(bounds: Tensor) -> Mask:
-        """j == p, or both lie in one span. `bounds` is int32 [B, spans, 2], of each one's first key and end."""
+        """j == p, or both lie in one span. `bounds` is int32 [B, spans, 2], each a first key and an end."""
         return _mask(("spans",), inputs=(bounds,))
 
     @staticmethod

@@ -235,7 +235,7 @@ class Attends(_Stock):
 
 
 class Offers(_Stock):
-    """Goes before a builder of metadata. vLLM makes one for each group of layers, once it knows their pages."""
+    """Goes before a builder of metadata. vLLM makes one for each group of layers, once they have pages."""
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
