@@ -82,11 +82,35 @@ TEST(AttentionDispatch, TensorCoresTakeEveryDepthPageAndGroupOnEveryGpu) {
 
 TEST(AttentionDispatch, FewQueriesTakeTheDecodeKernelUnlessPinned) {
   for (const auto& [name, gpu] : known_gpus()) {
-    for (const int queries : {1, 16}) {
+    for (const int queries : {1, gpu.arch == 90 ? 8 : 16}) {
       EXPECT_EQ(family(select({.queries = queries, .page = 16}, name)), "decode") << name;
       EXPECT_EQ(family(select({.queries = queries, .page = 16}, name, "family=fa2")), "fa2") << name;
     }
     EXPECT_NE(family(select({.queries = 17, .page = 16}, name)), "decode") << name;
+  }
+}
+
+TEST(AttentionDispatch, DeepHeadsAndManyRowsStayOnTensorCores) {
+  for (const auto& [name, gpu] : known_gpus()) {
+    for (const int queries : {1, 4096}) {
+      for (int depth = 288; depth <= 512; depth += 32) {
+        for (const bool e4m3 : {false, true}) {
+          const Selection selection =
+              select({.depth = depth, .queries = queries, .page = 16, .e4m3 = e4m3}, name);
+          ASSERT_EQ(family(selection), gpu.arch == 90 ? "fa3" : "fa2") << name << " depth " << depth;
+        }
+      }
+    }
+  }
+  EXPECT_EQ(family(select({.queries = 16, .page = 16}, "h100")), "fa3");
+}
+
+TEST(AttentionDispatch, EveryCandidateForCachedSequencesBalances) {
+  for (const int queries : {16, 300, 4096}) {
+    for (const Config& config : select({.queries = queries, .page = 16}, "h100").candidates) {
+      EXPECT_EQ(config.word("scheduler"), "balanced") << config.text();
+      EXPECT_EQ(config.number("split"), 1) << config.text();
+    }
   }
 }
 
@@ -95,7 +119,7 @@ TEST(AttentionDispatch, TheNaiveKernelTakesTheRestWithReasonsAndAWarning) {
   misaligned.k.data = static_cast<char*>(misaligned.k.data) + 2;
   for (const auto& [args, reason] : {std::pair{args_of({.dtype = DType::f32}), "fp32"},
                                      {args_of({.depth = 127}), "depth 127"},
-                                     {args_of({.depth = 512}), "depth 512"},
+                                     {args_of({.depth = 528}), "depth 528"},
                                      {misaligned, "multiples of 16 bytes"}}) {
     const Selection selection = select(args, known_gpu("h100"));
     EXPECT_EQ(family(selection), "naive");
@@ -171,6 +195,16 @@ TEST(AttentionCompiles, Fa3ForHopper) {
   expect_clean({.page = 16, .mask = Mask::window(1023, 0)}, "h100", "", instructions);
   expect_clean({.depth = 72, .page = 1, .dtype = DType::f16, .softcap = 50}, "h100", "",
                {"wgmma.mma_async", "cp.async.cg", "tanh.approx"});
+}
+
+TEST(AttentionCompiles, E4m3DeepHeadsAndSpans) {
+  for (const int depth : {64, 96, 256})
+    expect_clean({.depth = depth, .page = 16, .e4m3 = true}, "h100", "",
+                 {"wgmma.mma_async", "cvt.rn.f16x2.e4m3x2"});
+  expect_clean({.depth = 512, .queries = 1, .page = 16}, "h100", "", {"wgmma.mma_async"});
+  expect_clean({.depth = 512, .page = 16}, "l40s", "", {"mma.sync"});
+  const Mask images = Mask::window(1023, 0) | Mask::spans(unread(DType::i32, {4, 3, 2}));
+  expect_clean({.depth = 256, .page = 16, .mask = images}, "h100", "", {"wgmma.mma_async"});
 }
 
 TEST(AttentionCompiles, NaiveAndMergeForEveryTarget) {

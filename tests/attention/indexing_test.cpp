@@ -2,6 +2,7 @@
 #include <numeric>
 #include <set>
 
+#include "templates/attention/common/balance.cuh"
 #include "templates/attention/common/fragment.cuh"
 #include "templates/attention/sm80/layout.cuh"
 #include "templates/attention/sm90/layout.cuh"
@@ -77,6 +78,24 @@ RC_GTEST_PROP(AttentionSchedule, PersistentBlocksStrideOverEachIndexOnce, ()) {
       ++visits[strided_index(block, blocks, round)];
   }
   RC_ASSERT(visits == std::vector(items, 1));
+}
+
+RC_GTEST_PROP(AttentionBalance, ALimitCountsPartsAsDivisionWould, ()) {
+  const int tiles = between(1, 1 << between(1, 24));
+  const int length = between(0, kMaxParts) * tiles + between(-1, 1) * between(0, tiles - 1);
+  RC_PRE(length > 0);
+  // The GPU's reciprocal may be off in its last place.
+  const float inverse = std::nextafter(1.0F / static_cast<float>(tiles), static_cast<float>(between(0, 2)));
+  RC_ASSERT((Limit{tiles, inverse}.ceiling(length)) == ceil_div<u32>(length, tiles));
+}
+
+RC_GTEST_PROP(AttentionBalance, ABriefSurvivesItsWordOrSaysThatItDoesNot, ()) {
+  const Brief brief{static_cast<u32>(between(0, 1)), static_cast<u32>(between(0, 1 << between(1, 14))),
+                    between(0, 1 << between(1, 21))};
+  const Brief back = Brief::of(brief.word());
+  const bool same = back.queue == brief.queue && back.blocks == brief.blocks && back.longest == brief.longest;
+  RC_ASSERT(same || brief.word() == Brief::kTooLarge);
+  RC_ASSERT(brief.word() != Brief::kTooLarge || brief.blocks >= 4095U || brief.longest >= 1 << 19);
 }
 
 RC_GTEST_PROP(AttentionSchedule, AWorkTilesPartsTakeEachTileOnceAndKnowTheirCount, ()) {
