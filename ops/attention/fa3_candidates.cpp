@@ -95,7 +95,7 @@ Config tiles_with_rows(Config config, const Profile& profile, int bm) {
 
 // Changes to the common settings, best guess first.
 std::vector<Config> ideas(const Config& common, const Profile& profile, bool asked_to_split) {
-  const int most_rows = profile.depth <= 96 && !profile.intricate ? 192 : 128;
+  const int most_rows = profile.depth <= 96 && !profile.intricate && !profile.narrow ? 192 : 128;
   // Where work tiles can be cut, a few tall ones fill the GPU too.
   const bool few = profile.waves <= 1.5 && !(profile.cuts && profile.keys > 4096);
   const int bm = profile.rows <= 64 || few ? 64 : profile.waves <= 4 || profile.rows <= 128 ? 128 : most_rows;
@@ -123,7 +123,9 @@ std::vector<Config> ideas(const Config& common, const Profile& profile, bool ask
 // As many exponentials as there are registers for. With a third consumer, two products hide each softmax.
 int early_exponentials(const AttentionProblem& problem, const Profile& profile, const Config& config) {
   const Settings s = settings_of(config);
-  const int room = spare_registers(problem, s) + (profile.intricate ? -16 : s.bn >= 160 ? 4 : 0);
+  const int room = spare_registers(problem, s) + (profile.intricate || profile.narrow ? -16
+                                                  : s.bn >= 160                       ? 4
+                                                                                      : 0);
   return s.bm == 192 ? 0 : std::clamp(room, 0, s.bn * 3 / 8) / 4 * 4;
 }
 

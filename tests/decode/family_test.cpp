@@ -40,8 +40,8 @@ Config default_for(const char* changes, const char* gpu = "h100", const char* pi
 TEST(DecodeDispatch, FewQueriesDecodeOnEveryGpu) {
   for (const NamedGpu& named : known_gpus()) {
     const std::string gpu(named.name);
-    for (const char* changes : {"{}", R"({"batch": [[1, 16, 100]]})", R"({"depth": 256})",
-                                R"({"heads": 71, "kv_heads": 1, "page": 1})",
+    for (const char* changes : {"{}", R"({"batch": [[2, 8, 100]]})", R"({"depth": 256})",
+                                R"({"heads": 15, "kv_heads": 1, "page": 1})",
                                 R"({"kv_dtype": "e4m3", "depth": 256, "batch": [[2, 4, 99]]})",
                                 R"({"depth": 8, "v_depth": 256})"}) {
       EXPECT_EQ(default_for(changes, gpu.c_str()).word("family"), "decode") << gpu << changes;
@@ -56,10 +56,14 @@ TEST(DecodeDispatch, FewQueriesDecodeOnEveryGpu) {
 }
 
 TEST(DecodeDispatch, ManyRowsStayBalancedWhereOneSequenceMayBeLong) {
-  EXPECT_EQ(default_for(R"({"heads": 128, "batch": [[1, 5, 131072], [63, 5, 512]]})").word("family"),
-            "decode");
-  EXPECT_EQ(default_for(R"({"heads": 128, "batch": [[64, 5, 8192]]})").word("family"), "fa3");
-  EXPECT_EQ(default_for(R"({"heads": 128, "batch": [[1, 5, 131072]]})").word("family"), "fa3");
+  for (const char* changes :
+       {R"({"heads": 128, "batch": [[1, 5, 131072], [63, 5, 512]]})",
+        R"({"heads": 128, "batch": [[1, 5, 131072]]})", R"({"heads": 71, "kv_heads": 1, "page": 1})",
+        R"({"batch": [[1, 8, 131072]]})"}) {
+    const Config config = default_for(changes);
+    EXPECT_EQ(config.word("scheduler"), "balanced") << changes;
+    EXPECT_EQ(config.number("split"), 1) << changes;
+  }
 }
 
 TEST(DecodeDispatch, TooFewRegistersCostKeysAndNotWarps) {
