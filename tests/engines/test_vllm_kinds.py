@@ -23,8 +23,7 @@ RANGES = {0: [(3, 20)], 1: [(10, 20), (52, 67)], 2: [(0, 4), (5, 12)], 3: []}
 
 
 def back_end(worker):
-    impl = worker.layers["layer"].impl
-    return "composite" if hasattr(impl, "get_impl_variants") else type(impl).__name__
+    return type(worker.layers["layer"].impl).__name__
 
 
 @pytest.mark.parametrize("arguments", [{}, TRITON], ids=["FlashAttention", "Triton"])
@@ -97,7 +96,7 @@ def test_the_tokens_of_an_image_see_each_other(name, depth):
     kernels.use_plain_torch()
     options, rule = GEMMAS[name]
     worker = start({"layer": attention(heads=2, depth=depth, **options)}, **IMAGES)
-    assert back_end(worker) == ("composite" if depth == 256 and not engine.OLD else "TritonImpl")
+    assert back_end(worker) == ("CompositeAttentionImpl" if depth == 256 and not engine.OLD else "TritonImpl")
     (line,) = outcomes(worker)
     assert line.startswith("INFO hotforge takes 1 layer") and line.endswith(", images")
     check_images(worker, rule)

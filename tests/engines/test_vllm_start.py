@@ -137,13 +137,20 @@ def test_it_takes_only_the_parts_named(part, left, monkeypatch):
     assert is_stock(worker) == (left == "attention")
 
 
+def unrounded(name, config):
+    """vLLM can round queries only to e4m3."""
+    layer = attention()(name, config)
+    layer.query_quant = None
+    return layer
+
+
 TRITON = {"attention_config": {"backend": "TRITON_ATTN"}}
 LEFT = {
     "a decoder that is not causal": (attention(PrefillPrefixLMAttention), {}),
     "cross attention": (attention(attn_type="encoder_decoder"), {}),
     "ALiBi": (attention(alibi_slopes=[0.5] * engine.HEADS), {}),
     "heads of depth 264": (attention(depth=264), TRITON),
-    "a cache of fp8_e5m2": (attention(), {"kv_cache_dtype": "fp8_e5m2", **TRITON}),
+    "a cache of fp8_e5m2": (unrounded, {"kv_cache_dtype": "fp8_e5m2", **TRITON}),
     "chunks that look back": (attention(per_layer_sliding_window=8, chunk_lookback=1), TRITON),
     "cudagraph_mode=FULL": (attention(), {"compilation_config": {"cudagraph_mode": "FULL"}}),
     "a window that keeps the prompt": (attention(), {"model": {"rswa_window": 128}}),

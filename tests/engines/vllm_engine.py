@@ -45,7 +45,7 @@ def _stock(name):
 
 
 def _write_cache(key, value, key_cache, value_cache, slots, dtype, k_scale, v_scale):
-    if dtype.startswith("fp8"):
+    if dtype == "fp8":
         key, value = key / k_scale, value / v_scale
         key_cache, value_cache = (each.view(torch.float8_e4m3fn) for each in (key_cache, value_cache))
     rows = (slots >= 0).nonzero()[:, 0]

@@ -127,7 +127,7 @@ def flash_attention(q, k, v, **options):
             return options.pop(name, new).fill_(filling)
         return options.pop(name)
 
-    out = output("out", q.new_empty(*q.shape[:-1], v.shape[-1]), 0)
+    out = output("out", q.new_empty(*q.shape[:-1], v.shape[-1], dtype=options.pop("out_dtype", None)), 0)
     lse = output("lse", torch.empty(*q.shape[:-3], q.shape[-2], q.shape[-3]), -math.inf)
     result = (out, lse) if options.pop("return_lse", False) else out
     mask = options.pop("mask", None)
