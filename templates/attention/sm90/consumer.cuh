@@ -106,7 +106,9 @@ class Consumer {
     if constexpr (kTakesTurns) ptx::barrier_arrive(index_ == Pipe::kConsumers - 1 ? 1 : 2 + index_, 256);
   }
 
-  HF_INLINE static int place(int r) { return static_cast<int>(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * r; }
+  HF_INLINE static int place(int r) {
+    return static_cast<int>(threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4) + 8 * r;
+  }
   HF_INLINE Row row(int r) const { return row_at<T>(index_, place(r)); }
 
   HF_INLINE QPart& q_part(u32 buffer) const { return Pipe::control().q[buffer][index_]; }
@@ -252,9 +254,10 @@ class Consumer {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         // Beside a decoding sequence's few rows, most warps have none.
-        if (!ptx::any(row(r).token < finished.queries)) break;
-        store_part<kSlots>(slot, 64 * index_ + place(r), 0, output_, r);
-        store_total<kSlots>(slot, 64 * index_ + place(r), {softmax_.reference(r), softmax_.sum(r), 0});
+        const int own = static_cast<int>(ptx::fresh_thread() / 32 % 4 * 16 + ptx::fresh_lane() / 4) + 8 * r;
+        if (!ptx::any(row_at<T>(index_, own).token < finished.queries)) break;
+        store_part<kSlots>(slot, 64 * index_ + own, 0, output_, r);
+        store_total<kSlots>(slot, 64 * index_ + own, {softmax_.reference(r), softmax_.sum(r), 0});
       }
     } else if constexpr (!kDirectStore) {
       stage_output();
