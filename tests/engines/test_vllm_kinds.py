@@ -74,7 +74,8 @@ def check_images(worker, rule, ranges=RANGES):
     batch = Batch(BATCHES[0].sequences, images=ranges)
     for sequence, (q, k, v, out) in enumerate(worker.attend("layer", batch)):
 
-        def sees(i, j, own=ranges.get(sequence, ())):
+        def sees(i, j, sequence=sequence):
+            own = ranges.get(sequence, ())
             together = sum((i >= a) & (i <= b) & (j >= a) & (j <= b) for a, b in [*own, (1, 0)])
             return rule(i, j, together > 0)
 

@@ -1,5 +1,6 @@
-"""Latent attention through vLLM's layers, against attention on the keys and values that its rows stand for."""
+"""Latent attention through vLLM's layers, against attention on the keys and values projected out."""
 
+import json
 import random
 
 import kernels
@@ -9,6 +10,7 @@ import vllm_engine as engine
 import vllm_latent as latent
 from isolation import forked, own_process
 from test_vllm_deploy import EVEN, ODD, decoding, export, frozen, loaded, mixed
+from test_vllm_kinds import variants
 from test_vllm_start import outcomes
 from vllm.v1.attention.backends.mla import flashattn_mla
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -236,6 +238,11 @@ def start_and_serve(name, record):
             worker.run(batch)
     assert (worker.log(), stock_calls) == (log, [])
     assert (loaded(), record.read_text()) == (at_start, recorded)
+    if not worker.layers["layer"].impl.batch_invariant:
+        file = config.model_config.hf_config.to_dict()
+        options = {"engine": "vllm", "kv_dtype": BACKENDS[name][0].get("kv_cache_dtype", ""), "page": 64}
+        planned = json.loads(hotforge.Workload.parse(file, **options).text())["cases"]
+        assert variants(json.loads(recorded)["cases"]) <= variants(planned)
 
 
 @pytest.mark.parametrize("name", DEPLOYED)

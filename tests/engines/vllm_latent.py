@@ -11,7 +11,6 @@ import vllm_engine as engine
 from vllm import _custom_ops as ops
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import MLAAttention, mla_attention, sparse_mla_attention
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
@@ -26,7 +25,7 @@ from vllm.v1.attention.backends.mla import (
 from vllm.v1.attention.backends.mla.prefill import flash_attn as prefill
 from vllm.v1.worker import workspace
 from vllm.v1.worker.utils import AttentionGroup
-from vllm_engine import OLD, PAGES, Batch, stock_calls
+from vllm_engine import OLD, PAGES, stock_calls
 
 LATENT, ROTARY, OWN, VALUE = 512, 64, 128, 128
 SCALE, TOP_K = 0.08, 256
@@ -92,7 +91,7 @@ def _merge(output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_
             output_lse.copy_(prefix_lse.logaddexp(suffix_lse))
 
 
-def _pool_rows(owners, table, keys, BLOCK_SIZE, return_valid_counts=False, **options):  # noqa: N803
+def _pool_rows(owners, table, keys, BLOCK_SIZE, return_valid_counts=False, **options):
     stride = options.get("BLOCK_STRIDE_ROWS") or BLOCK_SIZE
     rows = table[owners[:, None], keys.clamp(min=0) // BLOCK_SIZE] * stride + keys % BLOCK_SIZE
     if options.get("HAS_PREFILL_WORKSPACE"):

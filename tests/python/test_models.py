@@ -13,7 +13,7 @@ import transformers
 from tiny_models import settings
 from transformers.masking_utils import eager_mask
 
-from hotforge import InvalidArgumentError, Workload
+from hotforge import Workload
 
 TABLE = Path(__file__).parents[2] / "runtime/workload/model/types.json"
 if not TABLE.exists():

@@ -33,7 +33,8 @@ def _check(name: str, qv: Tensor, v: Tensor, options: dict[str, Any]) -> None:
             )
     if v.ndim < 3 or v.shape[-2] != 1 or qv.shape[-1] != v.shape[-1]:
         raise InvalidArgumentError(
-            f"{name} is a tensor {list(qv.shape)}, and v is {list(v.shape)}; give them one depth, and v one head"
+            f"{name} is a tensor {list(qv.shape)}, and v is {list(v.shape)}; "
+            "give them one depth, and v one head"
         )
     if v.dtype == E4M3:
         raise InvalidArgumentError(

@@ -69,7 +69,8 @@ def flash_mla_with_kvcache(
     for name, value in (*extras.items(), ("extra_topk_length", extra_topk_length)):
         if value is not None:
             raise InvalidArgumentError(
-                f"{name} is {_shown(value)}, and hotforge does not read DeepSeek V4's second cache; call FlashMLA"
+                f"{name} is {_shown(value)}, and hotforge does not read DeepSeek V4's second cache; "
+                "call FlashMLA"
             )
     if q.ndim != 4:
         raise InvalidArgumentError(f"q is {_shown(q)}; pass [B, Sq, H, D]")

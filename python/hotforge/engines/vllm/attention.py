@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
 from vllm.v1.attention.backend import AttentionType
 
 from hotforge import Mask, flash_attention, merge_attention
@@ -82,7 +83,8 @@ class Attends(_Stock):
             "documents whose tokens see each other": getattr(layer, "doc_range_segments", False),
             "a window that keeps the prompt": config.model_config.rswa_window is not None,
             "a decoder that is not causal": config.model_config.is_diffusion
-            or getattr(spec, "non_causal", False),
+            or getattr(spec, "non_causal", False)
+            or isinstance(layer, PrefillPrefixLMAttention),
             "decode context parallelism": self.dcp_world_size > 1,
             "cudagraph_mode=FULL, whose graphs serve prompts and decoding alike": (
                 config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL

@@ -1,4 +1,4 @@
-"""What later releases of vLLM choose for Gemma: Triton for batches with images, and FlashAttention for the rest.
+"""Later releases' back end for Gemma: Triton for batches with images, and FlashAttention for the rest.
 
 vLLM makes it from its own two classes, so it must be made again from the plugin's.
 """
