@@ -123,9 +123,10 @@ std::vector<Config> ideas(const Config& common, const Profile& profile, bool ask
 // As many exponentials as there are registers for. With a third consumer, two products hide each softmax.
 int early_exponentials(const AttentionProblem& problem, const Profile& profile, const Config& config) {
   const Settings s = settings_of(config);
-  const int room = spare_registers(problem, s) + (profile.intricate || profile.narrow ? -16
-                                                  : s.bn >= 160                       ? 4
-                                                                                      : 0);
+  // The margins are what keeps ptxas from spilling.
+  const bool uncut = s.scheduler == Scheduler::balanced && !s.split;
+  const int margin = profile.intricate || profile.narrow ? 16 : uncut ? 8 : s.bn >= 160 ? -4 : 0;
+  const int room = spare_registers(problem, s) - margin;
   return s.bm == 192 ? 0 : std::clamp(room, 0, s.bn * 3 / 8) / 4 * 4;
 }
 

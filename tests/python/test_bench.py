@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import types
 import time
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -287,10 +288,12 @@ def test_a_peer_passes_the_check_only_with_the_right_answer(stand_in, monkeypatc
 
 
 @pytest.mark.parametrize("layout", ["dense", "paged"])
-def test_e4m3_queries_reach_hotforge_through_the_drop_in_call(stand_in, monkeypatch, layout):
-    facts = build(monkeypatch, attention, {**NARROW, **DRAFT, "layout": layout})["hotforge"]().facts
-    assert facts["origin"] == "drop-in"
-    assert facts["error_share"] < 0.1
+def test_e4m3_queries_reach_hotforge_as_they_are(stand_in, monkeypatch, layout):
+    plan = types.SimpleNamespace(config="family=fa3", origin="default")
+    monkeypatch.setattr("hotforge.prepare_attention", lambda **_: plan)
+    entry = build(monkeypatch, attention, {**NARROW, **DRAFT, "layout": layout})["hotforge"]()
+    assert entry.calls[0].keywords["q"].dtype == torch.float8_e4m3fn
+    assert entry.facts["error_share"] < 0.1
 
 
 def test_the_bound_on_keys_sets_the_width_of_the_page_table():
