@@ -5,7 +5,6 @@ import functools
 import os
 import subprocess
 import sys
-import types
 import time
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -289,7 +288,7 @@ def test_a_peer_passes_the_check_only_with_the_right_answer(stand_in, monkeypatc
 
 @pytest.mark.parametrize("layout", ["dense", "paged"])
 def test_e4m3_queries_reach_hotforge_as_they_are(stand_in, monkeypatch, layout):
-    plan = types.SimpleNamespace(config="family=fa3", origin="default")
+    plan = SimpleNamespace(config="family=fa3", origin="default")
     monkeypatch.setattr("hotforge.prepare_attention", lambda **_: plan)
     entry = build(monkeypatch, attention, {**NARROW, **DRAFT, "layout": layout})["hotforge"]()
     assert entry.calls[0].keywords["q"].dtype == torch.float8_e4m3fn
