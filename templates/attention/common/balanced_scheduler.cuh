@@ -46,16 +46,17 @@ class BalancedScheduler {
     open(queue, queue == 0 ? classes[0] : classes[1]);
   }
 
+  /// Its conditions are the same in every lane. The votes tell the compiler so.
   HF_INLINE bool next(WorkTile& work) {
 #pragma unroll 1
     for (;;) {
       // A block's first index needs no draw.
       const u32 index = drawing_ ? draw() : two_queues_ ? blockIdx.x / 2 : blockIdx.x;
       drawing_ = true;
-      if (seek(index)) {
+      if (ptx::any(seek(index))) {
         work = work_at(index);
         if (ptx::uniform(work.key_tiles) != 0) return true;
-      } else if (later_classes_ != 0) {
+      } else if (ptx::any(later_classes_ != 0)) {
         open(1 - queue_, later_classes_);
         later_classes_ = 0;
       } else {
@@ -157,20 +158,20 @@ class BalancedScheduler {
   HF_INLINE u32 draw() const {
     const u32 starters = two_queues_ ? (gridDim.x + 1 - queue_) / 2 : gridDim.x;
     u32 drawn = 0;
-    if (ptx::lane() == 0) drawn = atomicAdd(schedule_.counters + queue_, 1);
+    if (ptx::lane() == 0) drawn = atomicInc(schedule_.counters + queue_, ~0U);
     return starters + ptx::uniform(drawn);
   }
 
   /// Moves the window to the sequences that hold an index. False if the queue ends before it.
   HF_INLINE bool seek(u32 index) {
 #pragma unroll 1
-    while (index >= end_) {
+    while (ptx::any(index >= end_)) {
       first_batch_ += 32;
       if (first_batch_ >= p_.batch) {
         classes_ &= ~(1U << highest_bit(classes_ | 1));
         first_batch_ = 0;
       }
-      if (classes_ == 0) return false;
+      if (ptx::any(classes_ == 0)) return false;
       const Brief b = brief(first_batch_);
       const int own_class = b.longest > limit_.tiles ? kCut : most(length_class(b.longest), lowest_class_);
       blocks_ = b.queue == queue_ && own_class == highest_bit(classes_) ? b.blocks : 0;

@@ -11,11 +11,17 @@ template <class T, class Loader, class TileScheduler>
 class Producer {
  public:
   HF_INLINE static void run(const Params& p, int warp) {
-    if (warp == (kOwnWarp ? 3 : 0)) schedule(p);
-    if (warp == 0 && kOwnWarp) load</*kValues=*/false>(p);
-    if (warp == 1) load</*kValues=*/true>(p);
-    if (warp == 2) load_q_and_store_output(p);
-    if (warp == 3) fill_padding<typename T::Whole>(p.attention, blockIdx.x, gridDim.x);
+    // Code that the balanced scheduler's could flow into would be compiled as divergent, and be much slower.
+    if (warp == 0) {
+      kOwnWarp ? load</*kValues=*/false>(p) : schedule(p);
+    } else if (warp == 1) {
+      load</*kValues=*/true>(p);
+    } else if (warp == 2) {
+      load_q_and_store_output(p);
+    } else {
+      if constexpr (kOwnWarp) schedule(p);
+      fill_padding<typename T::Whole>(p.attention, blockIdx.x, gridDim.x);
+    }
     if constexpr (!Loader::kTma) ptx::finish_copies();
   }
 

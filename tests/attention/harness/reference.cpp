@@ -104,8 +104,10 @@ std::string Instance::check() {
       for (int kv_head = 0; kv_head < case_.kv_heads; ++kv_head) add_reference(b, kv_head, *reference_);
     }
   }
-  // FP8 products keep about 14 bits of their sums, whose terms may be larger than any score.
-  const double fp8_error = case_.e4m3_q ? 0x1p-11 * std::max(reference_->largest_score, case_.sharpness) : 0;
+  // Each FP8 product of 32 keeps about 14 bits of the sum so far, whose terms may be larger than any score.
+  const int steps = std::max(case_.depth / 32, 8);
+  const double fp8_error =
+      case_.e4m3_q ? 0x1p-14 * steps * std::max(reference_->largest_score, case_.sharpness) : 0;
   const double allowed = 2 * reference_->plain_error + (case_.dtype == DType::bf16 ? 5e-4 : 1e-4) + fp8_error;
   // tanh.approx keeps 11 bits.
   const double lse_allowed = 1e-4 + fp8_error + reference_->largest_score * (case_.softcap > 0 ? 5e-4 : 5e-6);
