@@ -40,8 +40,8 @@ def shadow_prompts(prompts: Any, compare: Compare) -> None:
         ours = attend(q, k, v, call)
         if ours is None:
             return None
-        original = type(prompts).__bases__[-1]._flash_attn_varlen_diff_headdims
-        stock = original(prompts, q, k, v, **call | {"out": None})
+        base: Any = type(prompts).__bases__[-1]
+        stock = base._flash_attn_varlen_diff_headdims(prompts, q, k, v, **call | {"out": None})
         # vLLM discards the rows of a sequence that has no keys in this chunk.
         rows = torch.arange(len(q), dtype=torch.int32, device=q.device)
         owners = torch.searchsorted(call["cu_seqlens_q"][1:], rows, right=True)
@@ -49,9 +49,8 @@ def shadow_prompts(prompts: Any, compare: Compare) -> None:
         if call["return_softmax_lse"]:
             ratios = (ours[1] - stock[1]).exp().T[..., None]
             compare("latent/lse", ratios, torch.ones_like(ratios), valid)
-        compare(
-            "latent/prompt", *(each[0] if isinstance(each, tuple) else each for each in (ours, stock)), valid
-        )
+        out, stock_out = (each[0] if isinstance(each, tuple) else each for each in (ours, stock))
+        compare("latent/prompt", out, stock_out, valid)
         return ours
 
     prompts.attend = both

@@ -155,7 +155,7 @@ class Attention:
             self._takeover.decline(f"a batch of {sequences} sequences and {tokens} tokens, beyond {limits}")
             return None
         # As in FlashAttention, they mean nothing beside a 16-bit cache.
-        descales = {name: call.get(name) for name in ("k_descale", "v_descale") if q.dtype == _E4M3}
+        descales = call if q.dtype == _E4M3 else {}
         try:
             return flash_attention(
                 q,
@@ -174,7 +174,8 @@ class Attention:
                 softcap=v.softcap,
                 sinks=call.get("sinks"),
                 workspace=self._takeover.workspace,
-                **descales,
+                k_descale=descales.get("k_descale"),
+                v_descale=descales.get("v_descale"),
             )
         except REFUSALS as error:
             self._takeover.decline(error)

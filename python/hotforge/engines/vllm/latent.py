@@ -1,7 +1,7 @@
 """Latent attention in vLLM: what its dense and sparse back ends and its prompts share."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from hotforge.engines.vllm.limits import limits_of
 
 _Stock: Any = Any if TYPE_CHECKING else object
 # Whole, or as its latent and rotary parts.
-Queries = Tensor | tuple[Tensor, Tensor]
+Queries: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 # By name, so that only a model that needs one imports it.
 _BACKENDS = {
@@ -74,7 +74,8 @@ class Absorbed(Part):
     @property
     def row_depth(self) -> int:
         # For scaled rows, vLLM gives a model with no rotary part one of zeros.
-        return int(getattr(self, "q_head_size", self.head_size))
+        depth: int = getattr(self, "q_head_size", 0) or self.head_size
+        return depth
 
     def obstacles(self, layer: Any, config: Any) -> dict[str, Any]:
         latent, rotary = self.kv_lora_rank, self.row_depth - self.kv_lora_rank

@@ -67,7 +67,7 @@ class FlashBuilder(flashattn_mla.FlashAttnMLAMetadataBuilder):
 
     def _schedule_decode(self, *arguments: Any, **keywords: Any) -> Any:
         # That saves three launches a step. FlashAttention makes its own schedule if it does get a call.
-        if self.fa_aot_schedule and all(isinstance(impl, Dense) and impl.taken for impl in self._impls):
+        if all(isinstance(impl, Dense) and impl.taken for impl in self._impls):
             self.fa_aot_schedule = False
         return super()._schedule_decode(*arguments, **keywords)
 
