@@ -14,13 +14,13 @@ namespace {
 // A compile takes some hundreds of megabytes, and a container may see far more cores than it has memory for.
 constexpr int kMostThreads = 32;
 
+}  // namespace
+
 int usable_cores() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? std::min(CPU_COUNT(&cores), kMostThreads)
                                                          : kMostThreads;
 }
-
-}  // namespace
 
 void parallel_for(std::size_t count, const std::function<void(std::size_t)>& job, int threads) {
   std::atomic<std::size_t> next = 0;

@@ -6,6 +6,9 @@
 
 namespace hotforge {
 
+/// The cores that the process may use, up to 32.
+int usable_cores();
+
 /// Runs job(0) to job(count - 1) on up to `threads` threads, the caller's among them; by default one for each
 /// core that the process may use, up to 32. After a job throws, no more start, and the first exception passes
 /// through.

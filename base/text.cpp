@@ -16,7 +16,7 @@ bool is_hidden(unsigned code) {
   constexpr std::array kRanges{Range{0, 8},           Range{0xB, 0x1F},      Range{0x7F, 0x9F},
                                Range{0xAD, 0xAD},     Range{0x61C, 0x61C},   Range{0x180E, 0x180E},
                                Range{0x200B, 0x200F}, Range{0x2028, 0x202E}, Range{0x2060, 0x206F},
-                               Range{0xFEFF, 0xFEFF}, Range{0xFFF9, 0xFFFB}, Range{0xE0000, 0xE007F}};
+                               Range{0xFEFF, 0xFEFF}, Range{0xFFF9, 0xFFFB}, Range{0xFFFE, 0xFFFF}, Range{0xE0000, 0xE007F}};
   return std::any_of(kRanges.begin(), kRanges.end(),
                      [&](Range range) { return code >= range.first && code <= range.second; });
 }

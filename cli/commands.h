@@ -25,6 +25,7 @@ struct Request {
 
   PrewarmOptions prewarm;
   Emit emit = Emit::source;
+  bool svg = false;
   std::vector<std::string> files;
   std::string out;
   bool ptx = true;

@@ -194,6 +194,7 @@ class Parser {
            "--emit", [this](const std::string& kind) { request_.emit = kinds.at(kind); },
            "What to show; source by default")
         ->transform(CLI::IsMember(kinds, CLI::ignore_case));
+    app.add_flag("--svg", request_.svg, "With --emit trials, draw the searches as one SVG image");
   }
 
   void add_cache() {

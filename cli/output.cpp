@@ -63,33 +63,47 @@ Json trials_json(const std::vector<Trial>& trials) {
   return list;
 }
 
-std::string trials_table(std::vector<Trial> trials, std::string_view winner) {
-  if (trials.empty()) return "  no trials\n";
+Ranking::Ranking(std::vector<Trial> all, std::string_view winner) : trials(std::move(all)) {
+  if (trials.empty()) return;
   const auto rank = [](const Trial& trial) { return trial.status == "timed" ? trial.time_us : INFINITY; };
-  std::stable_sort(trials.begin(), trials.end(),
-                   [&](const Trial& a, const Trial& b) { return rank(a) < rank(b); });
+  std::ranges::stable_sort(trials, {}, rank);
 
   std::vector<Config> configs;
   configs.reserve(trials.size());
   for (const Trial& trial : trials) configs.emplace_back(trial.config);
-  Config shared;
   for (const Config::Entry& entry : configs.front().entries()) {
     const auto agrees = [&](const Config& config) { return config.find(entry.first) == entry.second; };
     if (std::all_of(configs.begin(), configs.end(), agrees)) shared.set(entry.first, entry.second);
   }
 
-  std::vector<Row> rows{{"status", "us", "config", "note"}};
   for (std::size_t i = 0; i < trials.size(); ++i) {
-    const Trial& trial = trials[i];
+    Trial& trial = trials[i];
     Config own;
     for (const auto& [name, value] : configs[i].entries()) {
       if (!shared.find(name)) own.set(name, value);
     }
-    rows.push_back({trial.config == winner ? "winner" : trial.status,
-                    trial.status == "timed" ? fmt::format("{:.2f}", trial.time_us) : "-",
-                    own.empty() ? "-" : own.text(), trial.detail.substr(0, trial.detail.find('\n'))});
+    if (trial.status != "timed") trial.time_us = 0;
+    if (trial.config == winner) trial.status = "winner";
+    trial.config = own.empty() ? "-" : own.text();
+    // Of a compiler's log, the first error says the most.
+    const std::size_t error = trial.detail.find(": error");
+    const std::size_t start = error == std::string::npos ? 0 : trial.detail.rfind('\n', error) + 1;
+    trial.detail = trial.detail.substr(start, trial.detail.find('\n', start) - start);
   }
-  return (shared.empty() ? "" : "  all: " + shared.text() + "\n") + table(rows, "  ");
+}
+
+std::string trials_table(std::vector<Trial> trials, std::string_view winner, std::size_t most) {
+  if (trials.empty()) return "  no trials\n";
+  const Ranking ranking(std::move(trials), winner);
+  std::vector<Row> rows{{"status", "us", "config", "note"}};
+  for (const Trial& trial : ranking.trials) {
+    if (rows.size() > most && (trial.status == "timed" || trial.status == "rejected")) continue;
+    rows.push_back({trial.status, trial.time_us > 0 ? fmt::format("{:.2f}", trial.time_us) : "-", trial.config,
+                    trial.detail});
+  }
+  const std::size_t hidden = ranking.trials.size() + 1 - rows.size();
+  return (ranking.shared.empty() ? "" : "  all: " + ranking.shared.text() + "\n") + table(rows, "  ") +
+         (hidden == 0 ? "" : fmt::format("  and {} more, which `hotforge inspect --emit trials` shows\n", hidden));
 }
 
 }  // namespace hotforge::cli

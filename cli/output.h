@@ -41,7 +41,17 @@ std::string size_text(std::int64_t bytes);
 std::string gain_text(double default_us, double time_us);
 
 Json trials_json(const std::vector<Trial>& trials);
-/// Fastest first. Settings that all the trials share stand once, above the table.
-std::string trials_table(std::vector<Trial> trials, std::string_view winner);
+
+/// A search's trials, fastest first, with the settings that they all share taken out of their configs.
+struct Ranking {
+  Ranking(std::vector<Trial> trials, std::string_view winner);
+
+  /// The winner's status is "winner", and each detail is one line.
+  std::vector<Trial> trials;
+  Config shared;
+};
+
+/// Past `most` rows, it shows only those that were wrong or failed.
+std::string trials_table(std::vector<Trial> trials, std::string_view winner, std::size_t most = SIZE_MAX);
 
 }  // namespace hotforge::cli

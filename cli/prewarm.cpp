@@ -21,6 +21,8 @@ using Status = Search::Status;
 
 /// Between lines of progress in a log file.
 constexpr std::chrono::seconds kLogInterval{5};
+/// In the table that follows a search.
+constexpr std::size_t kMostTrials = 64;
 
 std::atomic<int> stop_signal = 0;
 
@@ -62,7 +64,7 @@ class Display {
     if (const Search* search = progress.finished) {
       clear();
       print_to(stderr, "{}tuned {}/{}, {}\n{}", prefix_, progress.done, progress.total, outcome(*search),
-               trials_table(search->trials, search->config));
+               trials_table(search->trials, search->config, kMostTrials));
       return;
     }
     const bool ends_work = progress.stage == Stage::compiling && progress.done == progress.total;
@@ -109,6 +111,7 @@ Json report_json(const PrewarmReport& report, const Request& request, double sec
                         {"time_us", search.time_us},
                         {"default_us", search.default_us},
                         {"detail", search.detail},
+                        {"provisional", search.provisional},
                         {"trials", trials_json(search.trials)}});
   }
   const Shard& shard = request.prewarm.shard;

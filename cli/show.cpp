@@ -7,6 +7,7 @@
 
 #include "commands.h"
 #include "output.h"
+#include "trials_svg.h"
 
 namespace hotforge::cli {
 namespace {
@@ -141,7 +142,13 @@ int run_bench(const Request& request) {
 }
 
 int run_inspect(const Request& request) {
+  if (request.svg && (request.emit != Emit::trials || request.json))
+    throw Error(ErrorKind::invalid_argument, "--svg draws searches; use it with --emit trials, and without --json");
   const std::vector<Inspection> items = inspect(request.workload(), request.emit, request.deployment);
+  if (request.svg) {
+    print_out("{}", trials_svg(items));
+    return 0;
+  }
   if (request.json) {
     Json cases = Json::array();
     for (const Inspection& item : items) cases.push_back(inspection_json(item, request.emit));

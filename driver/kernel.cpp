@@ -5,13 +5,16 @@
 
 namespace hotforge::driver {
 
-void Kernel::launch(const Grid& grid, Stream stream, const void* params) const {
-  void* argument = const_cast<void*>(params);
+void Kernel::launch_with(const Grid& grid, Stream stream, const void* const* parameters) const {
+  auto** const values = const_cast<void**>(parameters);
+  const auto [threads_y, threads_z] = grid.threads_yz;
+  const auto [cluster_y, cluster_z] = grid.cluster_yz;
+  const unsigned cluster = grid.cluster * cluster_y * cluster_z;
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (grid.cluster != 1) {
+  if (cluster != 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {grid.cluster, 1, 1};
+    attributes[count++].value.clusterDim = {grid.cluster, cluster_y, cluster_z};
   }
   if (grid.programmatic && can_overlap_) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -19,15 +22,15 @@ void Kernel::launch(const Grid& grid, Stream stream, const void* params) const {
   }
   const auto [x, y, z] = grid.blocks;
   const auto shared = static_cast<unsigned>(shared_bytes_);
-  const CUlaunchConfig config{x, y, z, grid.threads, 1, 1, shared, stream, attributes.data(), count};
-  const CUresult result = count != 0 ? cu().LaunchKernelEx(&config, handle_, &argument, nullptr)
-                                     : cu().LaunchKernel(handle_, x, y, z, grid.threads, 1, 1, shared, stream,
-                                                         &argument, nullptr);
+  const CUlaunchConfig config{x, y, z, grid.threads, threads_y, threads_z, shared, stream, attributes.data(), count};
+  const CUresult result = count != 0 ? cu().LaunchKernelEx(&config, handle_, values, nullptr)
+                                     : cu().LaunchKernel(handle_, x, y, z, grid.threads, threads_y, threads_z, shared, stream,
+                                                         values, nullptr);
   if (result != CUDA_SUCCESS) [[unlikely]] {
     fail(ErrorKind::cuda,
          "a launch of {} x {} x {} blocks of {} threads (clusters of {}, {} bytes of shared memory) failed: "
          "{}{}",
-         x, y, z, grid.threads, grid.cluster, shared, explain(result),
+         x, y, z, grid.threads * threads_y * threads_z, cluster, shared, explain(result),
          result == CUDA_ERROR_INVALID_HANDLE ? "; pass a stream of the device that holds the tensors"
          : result == CUDA_ERROR_INVALID_CLUSTER_SIZE
              ? "; prepare the plan while the stream's green context is current"
@@ -54,6 +57,7 @@ Module::Module(std::string_view cubin, std::string_view compiler) {
          status().version, compiler.empty() ? "" : " ", compiler, context_->gpu.model, explain(result));
   }
   check(result, "cuModuleLoadData");
+  symbols_ = read_symbols(cubin);
 }
 
 Module::~Module() {

@@ -4,6 +4,7 @@
 #include <array>
 #include <string_view>
 
+#include "driver/symbols.h"
 #include "hotforge/tensor.h"
 
 struct CUfunc_st;
@@ -21,16 +22,22 @@ struct Grid {
   /// Lets the kernel start before the previous one on the stream ends, where the GPU can (SM90 and later).
   /// The kernel must then call ptx::wait_for_previous_kernel() before it touches global memory.
   bool programmatic = false;
+  /// For blocks and clusters of more dimensions. `threads` and `cluster` are then their sizes along x.
+  std::array<unsigned, 2> threads_yz{1, 1};
+  std::array<unsigned, 2> cluster_yz{1, 1};
 };
 
-/// An entry point that takes one parameter struct. Valid as long as its Module.
+/// An entry point. Valid as long as its Module.
 class Kernel {
  public:
   Kernel() = default;
   Kernel(CUfunc_st* handle, int shared_bytes, bool can_overlap)
       : handle_(handle), shared_bytes_(shared_bytes), can_overlap_(can_overlap) {}
 
-  void launch(const Grid& grid, Stream stream, const void* params) const;
+  /// For one that takes a single parameter struct.
+  void launch(const Grid& grid, Stream stream, const void* params) const { launch_with(grid, stream, &params); }
+  /// `parameters` has the address of each one's value.
+  void launch_with(const Grid& grid, Stream stream, const void* const* parameters) const;
   /// How many blocks of `threads` one SM holds at once.
   [[nodiscard]] int blocks_per_sm(int threads) const;
 
@@ -51,8 +58,10 @@ class Module {
 
   /// Finds an entry point and lets it use `shared_bytes` of dynamic shared memory.
   [[nodiscard]] Kernel kernel(const char* name, int shared_bytes = 0) const;
+  [[nodiscard]] const Symbols& symbols() const { return symbols_; }
 
  private:
+  Symbols symbols_;
   CUmod_st* handle_ = nullptr;
   const Context* context_ = nullptr;
 };

@@ -37,6 +37,8 @@ std::vector<int> ladder(int least, int most) {
   return sizes;
 }
 
+Limits Problem::limits() const { return operation().limits; }
+
 Operation::Operation(std::string_view name, Interface interface, Limits limits)
     : name(name), interface(std::move(interface)), limits(std::move(limits)) {
   for (const Argument& each : this->interface.arguments) {

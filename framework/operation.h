@@ -29,6 +29,8 @@ struct Limits {
   /// Changes the case to reach each bucket within the limits, and calls `visit` after each change.
   void (*expand)(nlohmann::ordered_json& object, const Values& limits,
                  const std::function<void()>& visit) = nullptr;
+  /// Whether a case may leave some of the keys out.
+  bool optional = false;
 };
 
 /// Limits on one integer key of the case.
@@ -73,6 +75,7 @@ class Operation {
         see_fields(each->member.of<Functor>(args));
       }
     }
+    if (holders_.empty()) for_each_listed_tensor(args, see);
   }
 
   /// Refuses a written tensor whose elements share memory with each other.
@@ -87,6 +90,10 @@ class Operation {
   const Limits limits;
 
  private:
+  /// For an operation whose interface has no tensors, as each call lists its own.
+  virtual void for_each_listed_tensor(
+      const void* /*args*/, const std::function<void(std::string_view, const Tensor&)>& /*visit*/) const {}
+
   /// The arguments that hold tensors, and those that are written.
   std::vector<const Argument*> holders_;
   std::vector<const Argument*> written_;

@@ -17,6 +17,7 @@
 namespace hotforge {
 
 class Operation;
+struct Limits;
 
 /// A workspace starts with this many bytes of counters, which every launch finds zero and leaves zero.
 /// The rest is scratch with no meaning between launches. That is what lets plans share one workspace.
@@ -85,6 +86,13 @@ struct Selection {
   std::string warning;
 };
 
+struct SearchPolicy {
+  /// With a budget, a search tries the most promising candidates for so long. With 0, it tries them all.
+  double budget_seconds = 0;
+  /// Whether a candidate that spills or serialises wgmma loses without being timed.
+  bool rejects_spills = true;
+};
+
 /// What the host knows about a call, without pointers. Immutable.
 class Problem {
  public:
@@ -97,6 +105,10 @@ class Problem {
   [[nodiscard]] virtual Work work() const = 0;
   /// Adds the workload keys, but for `id` and `op`, from which the operation's reader makes an equal problem.
   virtual void write_case(nlohmann::ordered_json& object) const = 0;
+
+  /// What its case's `limits` may hold. By default the operation's.
+  [[nodiscard]] virtual Limits limits() const;
+  [[nodiscard]] virtual SearchPolicy search_policy() const { return {}; }
 
   /// Refuses pins that no kernel can honour, and says why. With a full config as the pins, this is the
   /// test of whether a cached config still applies.

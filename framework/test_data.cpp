@@ -211,7 +211,11 @@ Verdict TestData::compare(std::string_view name, const Tensor& actual, const Ten
             fmt::format("{}[{}] is {:.6g}, not {:.6g}", name, fmt::join(place, ", "), element(actual),
                         element(expected))};
   }
+  const Verdict guards = check_guards(name, actual);
+  return guards.ok ? Verdict{true, error, {}} : guards;
+}
 
+Verdict TestData::check_guards(std::string_view name, const Tensor& actual) const {
   const auto* const data = static_cast<const std::byte*>(actual.data);
   for (const std::byte* guard : {data - kGuardBytes, data + bytes_of(actual)}) {
     std::vector<std::uint8_t> bytes(kGuardBytes);
@@ -221,7 +225,7 @@ Verdict TestData::compare(std::string_view name, const Tensor& actual, const Ten
               fmt::format("memory just {} {} was written", guard < data ? "before" : "after", name)};
     }
   }
-  return {true, error, {}};
+  return {.ok = true};
 }
 
 float unit_roundoff(DType dtype) {

@@ -72,6 +72,9 @@ class TestData final : public TestInputs {
   [[nodiscard]] Verdict compare(std::string_view name, const Tensor& actual, const Tensor& expected,
                                 Tolerance tolerance) const;
 
+  /// The part of that which checks the guards.
+  [[nodiscard]] Verdict check_guards(std::string_view name, const Tensor& actual) const;
+
   /// Throws ErrorKind::out_of_memory if so much more would pass the setup's limit.
   void expect_room(std::size_t bytes) const { setup_.expect_room(bytes_ + bytes); }
 

@@ -77,6 +77,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   tuner::SearchResult tune(const Problem& problem, const driver::Context& context, const Config& pins = {},
                            const tuner::SearchOptions& options = {});
 
+  /// Whether a deadline cut short the search that chose it, so that tune() would resume that.
+  bool is_provisional(const cache::Tuning& tuning);
+  /// Makes calls look their configs up again, after another process has tuned them.
+  void drop_guesses() { table_.drop_guesses(); }
+
   /// Stores a verdict, and bars or frees the plans of its binary.
   void record(const cache::Verdict& verdict);
   /// Does the same for the verdicts that others have stored.

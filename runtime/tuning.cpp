@@ -32,7 +32,8 @@ class ProblemCandidates final : public tuner::Candidates {
     for (const Config& config : configs) sources.push_back(problem_.source(context_.gpu, config));
     fetched_ = engine_.kernels().get_all(sources, context_.gpu);
     std::vector<tuner::Built> built(configs.size());
-    std::transform(fetched_.begin(), fetched_.end(), built.begin(), judge);
+    std::transform(fetched_.begin(), fetched_.end(), built.begin(),
+                   [&](const Fetched& fetched) { return judge(fetched); });
     return built;
   }
 
@@ -92,7 +93,8 @@ class ProblemCandidates final : public tuner::Candidates {
     engine_.review_plans(key_.gpu.model);
   }
 
-  static tuner::Built judge(const Fetched& fetched) {
+  [[nodiscard]] tuner::Built judge(const Fetched& fetched) const {
+    if (fetched.binary && !problem_.search_policy().rejects_spills) return {fetched.binary->key, ""};
     if (fetched.binary) return {fetched.binary->key, jit::read_report(fetched.binary->log).flaw()};
     try {
       std::rethrow_exception(fetched.error);
@@ -125,6 +127,12 @@ std::string case_json(const Problem& problem) {
 
 }  // namespace
 
+bool Engine::is_provisional(const cache::Tuning& tuning) {
+  return std::ranges::any_of(cache_.trials(tuning.key), [&](const cache::Trial& trial) {
+    return trial.config == tuning.config && trial.detail == tuner::kBestSoFar;
+  });
+}
+
 tuner::SearchResult Engine::tune(const Problem& problem, const driver::Context& context, const Config& pins,
                                  const tuner::SearchOptions& options) {
   const Gpu& gpu = context.gpu;
@@ -133,14 +141,16 @@ tuner::SearchResult Engine::tune(const Problem& problem, const driver::Context& 
 
   // Two searches at once would spoil each other's times. The slots outlive every engine.
   static auto* const devices = new Slots<int, bool>;
+  const auto arrival = std::chrono::steady_clock::now();
   const auto turn = devices->lock(context.device);
   const auto left =
       std::chrono::duration_cast<milliseconds>(options.deadline - std::chrono::steady_clock::now());
   const cache::KeyLock lock = cache_.lock(key.text(), std::clamp(left, milliseconds(0), kLongestWait));
+  const auto waited = std::chrono::steady_clock::now() - arrival;
 
   const std::optional<cache::Tuning> stored = cache_.find_tuning(key);
   const std::optional<Resolution> best = options.retune ? std::nullopt : try_resolve(problem, gpu, pins);
-  if (best && best->origin <= Origin::tuned && (best->tuning || stored)) {
+  if (best && best->origin <= Origin::tuned && (best->tuning || stored) && !(stored && is_provisional(*stored))) {
     const cache::Tuning& known = best->tuning ? *best->tuning : *stored;
     tuner::SearchResult result{.status = Status::known, .trials = cache_.trials(known.key)};
     set_winner(result, known);
@@ -152,7 +162,10 @@ tuner::SearchResult Engine::tune(const Problem& problem, const driver::Context& 
 
   const driver::ContextScope entered(context);
   ProblemCandidates candidates(*this, problem, context, key, options);
-  tuner::SearchResult result = tuner::search(configs, candidates, options);
+  tuner::SearchOptions limited = options;
+  limited.budget_seconds = problem.search_policy().budget_seconds;
+  limited.start += waited;
+  tuner::SearchResult result = tuner::search(configs, candidates, limited);
   if (!result.has_winner()) return result;
 
   ++tunings_;

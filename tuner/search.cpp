@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <map>
 #include <thread>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/parallel.h"
+#include "tuner/explorer.h"
 #include "tuner/workspace.h"
 
 namespace hotforge::tuner {
@@ -25,6 +29,9 @@ constexpr std::size_t kMaxChallengers = 3;
 constexpr double kLeastNoise = 0.01;
 /// After this much work the GPU rests twice as long, which keeps it under its power limit.
 constexpr double kBurstUs = 10'000;
+/// With a budget: the most candidates that are timed again, and the most time that is kept for that.
+constexpr std::size_t kShortlist = 16;
+constexpr std::chrono::seconds kLongestFinals{3};
 
 struct Entry {
   const Config* config = nullptr;
@@ -46,17 +53,24 @@ class Search {
 
   SearchResult run() {
     try {
-      if (late()) return without_winner(Status::out_of_time, "the time ran out");
       resume();
+      // With a budget, what an earlier process tried may be enough for a winner.
+      if (late() && !(budgeted() && any_passed()))
+        return without_winner(Status::out_of_time, "the time ran out");
       // The inputs come first: without room for them, compiling would be wasted.
+      if (budgeted()) report(Stage::preparing, 0, entries_.size());
       inputs_ = candidates_.test_inputs(stream_.get());
-      build();
-      load();
-      if (!try_each()) return without_winner(Status::out_of_time, "the time ran out");
+      if (budgeted()) {
+        explore();
+      } else if (!try_each(all_entries(), options_.deadline)) {
+        return without_winner(Status::out_of_time, "the time ran out");
+      }
       for (Entry& entry : entries_) {
         if (entry.passed()) heed_objection(entry);
       }
-      if (std::none_of(entries_.begin(), entries_.end(), std::mem_fn(&Entry::passed))) {
+      if (budgeted()) load_shortlist();
+      if (!any_passed() && provisional_) return without_winner(Status::out_of_time, "the time ran out");
+      if (!any_passed()) {
         const Trial& first = entries_.front().trial;
         return without_winner(Status::no_winner, fmt::format("no candidate passed; the default, {}: {}",
                                                              first.config, first.detail));
@@ -70,37 +84,92 @@ class Search {
   }
 
  private:
+  [[nodiscard]] bool budgeted() const { return options_.budget_seconds > 0; }
+  [[nodiscard]] bool any_passed() const { return std::ranges::any_of(entries_, &Entry::passed); }
+
+  std::vector<Entry*> all_entries() {
+    std::vector<Entry*> all;
+    all.reserve(entries_.size());
+    for (Entry& entry : entries_) all.push_back(&entry);
+    return all;
+  }
+
   /// Takes over the verdicts of an earlier search. A rejection is not one: it is quick to repeat, and its
   /// cause may have passed. Nor is one trial that never ended, since a signal may have ended its process.
+  /// A budget, though, is not spent twice on what does not compile.
   void resume() {
-    const std::vector<Trial> recorded = candidates_.recorded();
+    std::map<std::string, Trial> recorded;
+    for (const Trial& trial : candidates_.recorded()) recorded.emplace(trial.config, trial);
     for (std::size_t i = 0; i < entries_.size(); ++i) {
       Entry& entry = entries_[i];
       entry.config = &configs_[i];
       entry.trial.config = configs_[i].text();
-      const auto earlier = std::find_if(recorded.begin(), recorded.end(), [&](const Trial& trial) {
-        return trial.config == entry.trial.config;
-      });
-      if (earlier == recorded.end() || earlier->status == Trial::Status::rejected) continue;
-      entry.trial = *earlier;
-      entry.cut_short = earlier->status == Trial::Status::started;
+      const auto found = recorded.find(entry.trial.config);
+      if (found == recorded.end()) continue;
+      const Trial& earlier = found->second;
+      if (earlier.status == Trial::Status::rejected && !(budgeted() && earlier.binary.empty())) continue;
+      entry.trial = earlier;
+      entry.cut_short = earlier.status == Trial::Status::started;
       entry.settled = !entry.cut_short;
-      if (entry.cut_short && earlier->detail == kSecondTry) {
+      if (entry.cut_short && earlier.detail == kSecondTry) {
         settle(entry, Trial::Status::failed, "two searches crashed, hung or were killed while it ran");
       }
     }
   }
 
-  void build() {
+  /// Tries candidates in rounds, until none is left or the time is up.
+  void explore() {
+    const auto budget =
+        std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(options_.budget_seconds));
+    const Clock::time_point end = std::min(options_.start + budget, options_.deadline);
+    const Clock::time_point stop = end - std::min<Clock::duration>(kLongestFinals, (end - options_.start) / 4);
+    // However small the budget, the default is tried.
+    if (!entries_.front().settled) try_each({&entries_.front()}, options_.deadline);
+
+    Explorer explorer(configs_);
+    const auto tell = [&](const Entry& entry) {
+      explorer.tell(&entry - entries_.data(), entry.passed() ? entry.trial.time_us : INFINITY);
+    };
+    for (const Entry& entry : entries_) {
+      if (entry.settled) tell(entry);
+    }
+    // A round starts only if there is time to compile it.
+    while (Clock::now() + last_build_ < stop) {
+      std::vector<Entry*> round;
+      for (const std::size_t i : explorer.next(std::max(8, 2 * usable_cores()))) round.push_back(&entries_[i]);
+      if (round.empty()) return;
+      try_each(round, stop);
+      for (Entry* entry : round) {
+        if (entry->settled) tell(*entry);
+      }
+    }
+    provisional_ = end < options_.start + budget && !std::ranges::all_of(entries_, &Entry::settled);
+  }
+
+  /// Loads the default and the fastest, which an earlier process may have tried.
+  void load_shortlist() {
+    while (any_passed()) {
+      std::vector<Entry*> wanted = within(kBurstMargins.front());
+      if (Entry* first = &entries_.front(); first->passed() && std::ranges::count(wanted, first) == 0)
+        wanted.push_back(first);
+      std::erase_if(wanted, [](const Entry* entry) { return entry->launcher != nullptr; });
+      if (wanted.empty()) return;
+      try_each(wanted, Clock::time_point::max());
+    }
+  }
+
+  void build(const std::vector<Entry*>& entries) {
     std::vector<Entry*> wanted;
     std::vector<Config> configs;
-    for (Entry& entry : entries_) {
-      if (entry.settled && !entry.passed()) continue;
-      wanted.push_back(&entry);
-      configs.push_back(*entry.config);
+    for (Entry* entry : entries) {
+      if (entry->settled && !entry->passed()) continue;
+      wanted.push_back(entry);
+      configs.push_back(*entry->config);
     }
     report(Stage::compiling, 0, configs.size());
+    const Clock::time_point start = Clock::now();
     const std::vector<Built> built = candidates_.build(configs);
+    last_build_ = Clock::now() - start;
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       Entry& entry = *wanted[i];
       // A verdict on another binary, such as one with the watchdog, says nothing of this one.
@@ -111,33 +180,40 @@ class Search {
     }
   }
 
-  void load() {
-    std::size_t workspace_bytes = 0;
-    for (Entry& entry : entries_) {
-      if (entry.settled && !entry.passed()) continue;
-      attempt(entry, [&] {
-        entry.launcher = candidates_.load(*entry.config);
-        workspace_bytes = std::max(workspace_bytes, entry.launcher->workspace_bytes());
+  void load(const std::vector<Entry*>& entries) {
+    for (Entry* entry : entries) {
+      if (entry->settled && !entry->passed()) continue;
+      attempt(*entry, [&] {
+        entry->launcher = candidates_.load(*entry->config);
+        workspace_bytes_ = std::max(workspace_bytes_, entry->launcher->workspace_bytes());
       });
     }
-    workspace_.emplace(workspace_bytes, stream_.get());
+    workspace_.emplace(workspace_bytes_, stream_.get());
   }
 
-  /// Checks each candidate and gives it a first time. False if the deadline cut that short.
-  bool try_each() {
-    std::size_t done = 0;
-    for (Entry& entry : entries_) {
-      if (!entry.settled && !options_.retune) heed_objection(entry);
-      if (!entry.settled) {
-        if (late()) return false;
-        report(Stage::trying, done, entries_.size(), &entry.trial);
-        attempt(entry, [&] { try_one(entry); });
+  /// Compiles and checks each, and gives it a first time. False if `deadline` cut that short.
+  bool try_each(const std::vector<Entry*>& entries, Clock::time_point deadline) {
+    build(entries);
+    load(entries);
+    // The others that have a verdict count as done.
+    std::size_t done = std::ranges::count_if(entries_, &Entry::settled) -
+                       std::ranges::count_if(entries, &Entry::settled);
+    bool whole = true;
+    for (Entry* entry : entries) {
+      if (!entry->settled && !options_.retune) heed_objection(*entry);
+      if (!entry->settled) {
+        whole = Clock::now() < deadline;
+        if (!whole) break;
+        report(Stage::trying, done, entries_.size(), &entry->trial);
+        attempt(*entry, [&] { try_one(*entry); });
+        // Thousands of graphs would fill the memory, and the next round has another workspace.
+        if (budgeted()) entry->replay.reset();
       }
-      report(Stage::tried, ++done, entries_.size(), &entry.trial);
+      report(Stage::tried, ++done, entries_.size(), &entry->trial);
     }
     // The last candidate may have been a wrong one.
     workspace_->clean();
-    return true;
+    return whole;
   }
 
   /// Configs may share a binary, with each other and with other buckets.
@@ -196,11 +272,13 @@ class Search {
     const double noise =
         std::max(kLeastNoise * timings[0].median_us, timings[0].deviation_us + timings[best].deviation_us);
     if (incumbent.passed() && timings[0].median_us - timings[best].median_us <= noise) best = 0;
+    if (provisional_) settle(*finalists[best], Trial::Status::timed, std::string(kBestSoFar));
 
     return {.status = Status::tuned,
             .winner = finalists[best]->trial,
             .default_us = incumbent.passed() ? incumbent.trial.time_us : 0,
-            .trials = trials()};
+            .trials = trials(),
+            .provisional = provisional_};
   }
 
   /// The candidates that passed and are within `margin` times the best one's time, fastest first.
@@ -213,6 +291,7 @@ class Search {
                      [](const Entry* a, const Entry* b) { return a->trial.time_us < b->trial.time_us; });
     const double limit = margin * near.front()->trial.time_us;
     std::erase_if(near, [&](const Entry* entry) { return entry->trial.time_us > limit; });
+    if (budgeted()) near.resize(std::min(near.size(), kShortlist));
     return near;
   }
 
@@ -295,7 +374,10 @@ class Search {
   std::unique_ptr<TestInputs> inputs_;
   std::optional<TestWorkspace> workspace_;
   std::vector<Entry> entries_;
+  std::size_t workspace_bytes_ = 0;
   double busy_us_ = 0;
+  Clock::duration last_build_{};
+  bool provisional_ = false;
 };
 
 }  // namespace

@@ -21,6 +21,8 @@ inline constexpr std::size_t kRotateBytes = std::size_t{256} << 20;
 
 /// The `detail` of a started trial whose first try never ended.
 inline constexpr std::string_view kSecondTry = "second try";
+/// That of a winner whose search the deadline cut short.
+inline constexpr std::string_view kBestSoFar = "best so far";
 
 struct Built {
   /// The binary's key; empty if it did not compile.
@@ -46,6 +48,7 @@ class Candidates {
 
 struct Progress {
   enum class Stage {
+    preparing,  ///< A search with a budget is about to make its inputs and the reference answer.
     compiling,  ///< `total` candidates are about to compile.
     trying,     ///< `trial`'s config is about to run for the first time.
     tried,      ///< `trial` holds its verdict and a first time.
@@ -71,6 +74,10 @@ struct SearchOptions {
   bool retune = false;
   /// The most of the GPU's free memory that the inputs may take.
   double memory_share = 1;
+  /// If positive, candidates compile and run in rounds, the most promising first. The search then ends with the
+  /// best so far about this long after `start`, or at the deadline.
+  double budget_seconds = 0;
+  std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
 };
 
 struct SearchResult {
@@ -91,6 +98,8 @@ struct SearchResult {
   std::string detail;
   /// In the order of the candidates, without those that the search did not reach.
   std::vector<Trial> trials;
+  /// The deadline came before the budget's end. A later search resumes, and may find a better winner.
+  bool provisional = false;
 
   [[nodiscard]] bool has_winner() const { return status == Status::tuned || status == Status::known; }
 };

@@ -10,6 +10,7 @@
 #include "hotforge/fp8_index.h"
 #include "hotforge/functor.h"
 #include "hotforge/inspect.h"
+#include "hotforge/kernel.h"
 #include "hotforge/mask.h"
 #include "hotforge/plan.h"
 #include "hotforge/prewarm.h"

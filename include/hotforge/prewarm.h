@@ -48,6 +48,8 @@ struct Search {
   /// Why there is no winner, in words.
   std::string detail;
   std::vector<Trial> trials;
+  /// The pre-warm's budget cut a large search short. Its winner serves until the next pre-warm resumes it.
+  bool provisional = false;
 };
 
 /// The enumerator's name.

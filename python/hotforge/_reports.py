@@ -27,6 +27,7 @@ class Search:
     default_us: float
     detail: str
     trials: list[Trial]
+    provisional: bool
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ nb::object make(const char* name, const auto&... fields) {
 nb::object report(const Trial& t) { return make("Trial", t.config, t.status, t.time_us, t.detail); }
 
 nb::object report(const Search& s) {
-  return make("Search", s.id, to_string(s.status), s.config, s.time_us, s.default_us, s.detail, s.trials);
+  return make("Search", s.id, to_string(s.status), s.config, s.time_us, s.default_us, s.detail, s.trials,
+              s.provisional);
 }
 
 nb::object report(const Miss& m) { return make("Miss", m.id, m.sizes, m.config, m.key); }

@@ -174,7 +174,8 @@ class Prewarm {
       const std::optional<detail::Resolution> best =
           environment_.engine.try_resolve(*item->problem, environment_.gpu, environment_.pins);
       if (best && best->origin == Origin::pinned) continue;
-      if (best && best->origin == Origin::tuned && !options_.retune) {
+      if (best && best->origin == Origin::tuned && !options_.retune &&
+          !environment_.engine.is_provisional(*best->tuning)) {
         const cache::Tuning& known = *best->tuning;
         report_.searches.push_back({item->id, Search::Status::known, best->config.text(), known.time_us,
                                     known.default_us, "",
@@ -188,7 +189,7 @@ class Prewarm {
     if (!open.empty()) search(open, places);
     for (const Search& search : report_.searches) {
       if (search.status == Search::Status::tuned) ++report_.tuned;
-      if (search.status == Search::Status::out_of_time) report_.complete = false;
+      if (search.status == Search::Status::out_of_time || search.provisional) report_.complete = false;
     }
   }
 
@@ -222,12 +223,15 @@ class Prewarm {
       if (search.status == Search::Status::tuned && (!stored || stored->config != search.config))
         refuse_loss();
       caller_.review_plans(environment_.gpu.model);
+      caller_.drop_guesses();
       report(Stage::tuning, i + 1, cases.size(), cases[i]->id, &search);
     }
     report_.compiled += worker.compiles();
   }
 
   void add_candidates(const Problem& problem, std::vector<jit::Source>& sources) {
+    // Such a search compiles only those that it chooses to try.
+    if (problem.search_policy().budget_seconds > 0) return;
     for (const Config& config : problem.select(environment_.gpu, environment_.pins).candidates) {
       jit::Source source = problem.source(environment_.gpu, config);
       if (seen_.insert(environment_.engine.kernels().key(source, environment_.gpu)).second)

@@ -28,6 +28,10 @@ using workload::case_text;
 constexpr Seconds kLongestStep = std::chrono::minutes(10);
 /// Past the budget, for a search that is choosing among its finalists.
 constexpr Seconds kGrace{2};
+/// In a search with a budget, a candidate has hung once it has taken this long, and so many times as long as
+/// any before it.
+constexpr Seconds kLeastPatience{5};
+constexpr int kPatienceFactor = 10;
 /// Workers that one case may lose with no candidate to blame.
 constexpr int kUnexplainedLosses = 2;
 
@@ -75,12 +79,14 @@ Json settings_of(Environment& environment) {
 Json step_of(const tuner::Progress& progress) {
   std::string words =
       fmt::format("candidate {}/{}", std::min(progress.done + 1, progress.total), progress.total);
-  if (progress.stage == Stage::compiling) words = "loading";
+  if (progress.stage == Stage::preparing) words = "making inputs";
+  if (progress.stage == Stage::compiling) words = fmt::format("loading {} candidates", progress.total);
   if (progress.stage == Stage::screening) words = fmt::format("timing the best {}", progress.total);
   if (progress.stage == Stage::finals) words = "final timings";
   return {{"step", words},
           {"on_gpu", progress.stage != Stage::compiling},
-          {"candidate", progress.stage == Stage::trying ? progress.trial->config : ""}};
+          {"candidate", progress.stage == Stage::trying ? progress.trial->config : ""},
+          {"passed", progress.stage == Stage::tried && progress.trial->status == cache::Trial::Status::timed}};
 }
 
 Search::Status status_of(tuner::SearchResult::Status status) {
@@ -134,14 +140,16 @@ void serve(Channel& parent, const Json& settings) {
         .progress = [&](const tuner::Progress& progress) { reply(step_of(progress)); },
         // The steady clock is the same in every process.
         .deadline = Clock::time_point(Clock::duration(request->at("deadline").get<Clock::rep>())),
-        .retune = request->at("retune")};
+        .retune = request->at("retune"),
+        .start = Clock::time_point(Clock::duration(request->at("start").get<Clock::rep>()))};
     const tuner::SearchResult result =
         engine.tune(*workload::read_case(request->at("case"), 0).problem, context, pins, search);
     reply({{"status", status_of(result.status)},
            {"config", result.winner.config},
            {"time_us", result.winner.time_us},
            {"default_us", result.default_us},
-           {"detail", result.detail}});
+           {"detail", result.detail},
+           {"provisional", result.provisional}});
   }
 }
 
@@ -168,6 +176,10 @@ std::optional<LocalGpu> ask_for_local_gpu(int device, const PrewarmOptions& opti
 /// One process's go at one case.
 struct Worker::Attempt {
   cache::TuningKey key;
+  /// Such a search watches the clock itself, and ends with the best so far.
+  bool budgeted = false;
+  /// The longest that a right candidate has taken, in this process or an earlier one.
+  Seconds longest{0};
   /// The config that is running for the first time, if one is.
   std::string candidate;
   std::optional<Search> result;
@@ -188,17 +200,19 @@ Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
       environment_.engine.tuning_key(*item.problem, environment_.gpu, environment_.pins);
   const Json request{{"case", workload::write_case(*item.problem, item.id)},
                      {"deadline", deadline.time_since_epoch().count()},
+                     {"start", Clock::now().time_since_epoch().count()},
                      {"retune", options_.retune}};
   // Here and not in the process, whose successors must resume its work.
   if (options_.retune) environment_.engine.cache().forget_trials(key);
   std::vector<std::string> blamed;
+  Seconds longest{0};
   for (int unexplained = 0;;) {
     if (!child_) {
       child_ = std::make_unique<Child>(find_program(options_), "worker");
       child_->channel().send(case_text(settings_of(environment_)));
     }
     child_->channel().send(case_text(request));
-    Attempt attempt{key};
+    Attempt attempt{key, item.problem->search_policy().budget_seconds > 0, longest};
     try {
       follow(attempt, deadline, tick);
     } catch (...) {
@@ -207,6 +221,7 @@ Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
       throw;
     }
     if (!attempt.result) {
+      longest = attempt.longest;
       stop(attempt, cache::Trial::Status::failed, attempt.loss);
       log::write(log::Level::info, fmt::format("case {}: lost a worker: {}", item.id, attempt.loss));
       // The same candidate three times means that its verdict was not kept, and more tries would never end.
@@ -234,7 +249,7 @@ void Worker::follow(Attempt& attempt, Clock::time_point deadline,
         attempt.died = true;
       } else if (Clock::now() - heard > patience) {
         attempt.loss = fmt::format("it hung: no answer in {:g} s", patience.count());
-      } else if (Clock::now() - kGrace > deadline) {
+      } else if (!attempt.budgeted && Clock::now() - kGrace > deadline) {
         stop(attempt, cache::Trial::Status::rejected, "the time ran out");
         attempt.result = {.status = Search::Status::out_of_time, .detail = "the time ran out"};
       } else {
@@ -242,8 +257,10 @@ void Worker::follow(Attempt& attempt, Clock::time_point deadline,
       }
       return;
     }
-    heard = Clock::now();
     const Json message = Json::parse(*line);
+    if (message.value("passed", false) && !attempt.candidate.empty())
+      attempt.longest = std::max<Seconds>(attempt.longest, Clock::now() - heard);
+    heard = Clock::now();
     compiles_ += message.value("compiles", 0);
     if (message.contains("error")) {
       attempt.loss = message["error"];
@@ -257,6 +274,7 @@ void Worker::follow(Attempt& attempt, Clock::time_point deadline,
                         message["time_us"],
                         message["default_us"],
                         message["detail"]};
+      attempt.result->provisional = message["provisional"];
       return;
     }
     step = message["step"];
@@ -264,6 +282,8 @@ void Worker::follow(Attempt& attempt, Clock::time_point deadline,
     patience = !attempt.candidate.empty() ? Seconds(options_.candidate_seconds)
                : message["on_gpu"]        ? 4 * Seconds(options_.candidate_seconds)
                                           : kLongestStep;
+    if (attempt.budgeted && !attempt.candidate.empty() && attempt.longest > Seconds(0))
+      patience = std::min(patience, std::max(kLeastPatience, kPatienceFactor * attempt.longest));
   }
 }
 

@@ -20,7 +20,9 @@ Limits::Values read_limits(const Json& object, const Limits& limits) {
   if (limits.most.empty()) refuse("one kernel serves every size of this op; drop them");
   CaseReader reader(object);
   Limits::Values result;
-  for (const auto& [key, most] : limits.most) result[key] = reader.integer(key, 1, most);
+  for (const auto& [key, most] : limits.most) {
+    if (reader.has(key) || !limits.optional) result[key] = reader.integer(key, 1, most);
+  }
   reader.finish();
   return result;
 }
@@ -42,7 +44,7 @@ Case read_case(const Json& object, std::size_t index) {
   if (item.id.empty()) item.id = fmt::format("{}/{}", item.problem->operation().name, index + 1);
   if (reader.has("limits")) {
     item.limits = within(
-        "limits", [&] { return read_limits(reader.value("limits"), item.problem->operation().limits); });
+        "limits", [&] { return read_limits(reader.value("limits"), item.problem->limits()); });
   }
   reader.finish();
   return item;
@@ -113,7 +115,7 @@ void for_each_bucket(const Case& item,
 
   Json object = write_case(*item.problem, item.id);
   std::set<std::string> seen{identity(*item.problem)};
-  item.problem->operation().limits.expand(object, item.limits, [&] {
+  item.problem->limits().expand(object, item.limits, [&] {
     std::shared_ptr<const Problem> problem;
     try {
       CaseReader reader(object);

@@ -18,16 +18,18 @@ T read(const char* at) {
 }
 
 // An entry point's attributes each start with a format, a name, and a value or the size of what follows.
-std::size_t parameter_bytes(std::string_view attributes) {
+std::map<int, std::size_t> parameter_bytes(std::string_view attributes) {
+  std::map<int, std::size_t> sizes;
   constexpr char kSized = 4;
   constexpr char kParameter = 0x17;
   for (std::size_t at = 0; at + 4 <= attributes.size();) {
     const auto value = read<std::uint16_t>(&attributes[at + 2]);
-    // A parameter's size is in the top 14 bits of its third word.
-    if (attributes[at + 1] == kParameter) return read<std::uint32_t>(&attributes[at + 12]) >> 18;
+    // A parameter's position starts its second word, and its size is in the top 14 bits of its third.
+    if (attributes[at + 1] == kParameter)
+      sizes[read<std::uint16_t>(&attributes[at + 8])] = read<std::uint32_t>(&attributes[at + 12]) >> 18;
     at += 4 + (attributes[at] == kSized ? value : 0);
   }
-  return 0;
+  return sizes;
 }
 
 }  // namespace

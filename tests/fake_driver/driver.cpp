@@ -281,22 +281,30 @@ void LaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** pa
               runner.device == context.device,
           CUDA_ERROR_INVALID_HANDLE);
   driver::Grid grid{{config->gridDimX, config->gridDimY, config->gridDimZ}, config->blockDimX};
+  grid.threads_yz = {config->blockDimY, config->blockDimZ};
   for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     require(context.gpu.arch >= 90);
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) grid.cluster = attribute.value.clusterDim.x;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      grid.cluster = attribute.value.clusterDim.x;
+      grid.cluster_yz = {attribute.value.clusterDim.y, attribute.value.clusterDim.z};
+    }
     grid.programmatic |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   }
   const auto within = [](unsigned value, unsigned most) { return value >= 1 && value <= most; };
   require(within(grid.blocks[0], INT32_MAX) && within(grid.blocks[1], 65535) &&
           within(grid.blocks[2], 65535));
-  require(within(grid.threads, 1024) && within(grid.cluster, 16) && grid.blocks[0] % grid.cluster == 0);
-  require(static_cast<int>(grid.cluster) <= runner.gpu.cluster_blocks, CUDA_ERROR_INVALID_CLUSTER_SIZE);
+  const unsigned cluster = grid.cluster * grid.cluster_yz[0] * grid.cluster_yz[1];
+  require(within(grid.threads * grid.threads_yz[0] * grid.threads_yz[1], 1024) && within(cluster, 16));
+  require(grid.blocks[0] % grid.cluster == 0 && grid.blocks[1] % grid.cluster_yz[0] == 0 &&
+          grid.blocks[2] % grid.cluster_yz[1] == 0);
+  require(static_cast<int>(cluster) <= runner.gpu.cluster_blocks, CUDA_ERROR_INVALID_CLUSTER_SIZE);
   require(config->sharedMemBytes <= function->shared_bytes);
 
   submit(config->hStream, [script = function->script](CUstream_st& stream) { run(script, stream); });
-  state.record.launches.push_back(
-      {function->name, module.cubin.hash, context.device, config->hStream, grid, config->sharedMemBytes,
-       std::string(static_cast<const char*>(*params), module.cubin.entry_points.at(function->name))});
+  Launch& launch = state.record.launches.emplace_back(Launch{
+      function->name, module.cubin.hash, context.device, config->hStream, grid, config->sharedMemBytes});
+  for (const auto& [index, bytes] : module.cubin.entry_points.at(function->name))
+    launch.params.emplace_back(static_cast<const char*>(params[index]), bytes);
 }
 
 void LaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads_x,

@@ -38,13 +38,13 @@ struct Launch {
   Stream stream = nullptr;
   driver::Grid grid;
   unsigned shared_bytes = 0;
-  /// The bytes of its parameter struct.
-  std::string params;
+  /// The bytes of each parameter.
+  std::vector<std::string> params;
 
   template <class Params>
-  [[nodiscard]] Params params_as() const {
+  [[nodiscard]] Params params_as(int index = 0) const {
     Params result{};
-    std::memcpy(&result, params.data(), std::min(sizeof result, params.size()));
+    std::memcpy(&result, params.at(index).data(), std::min(sizeof result, params.at(index).size()));
     return result;
   }
 };

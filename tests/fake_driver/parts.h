@@ -15,8 +15,8 @@ struct Cubin {
   int arch = 0;
   /// The major version of the toolkit that made it.
   int cuda = 12;
-  /// The size of each entry point's one parameter.
-  std::map<std::string, std::size_t> entry_points;
+  /// The size of each entry point's parameters, in order.
+  std::map<std::string, std::map<int, std::size_t>> entry_points;
 };
 
 /// Nothing if it is no ELF file.
