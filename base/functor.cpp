@@ -20,18 +20,6 @@ namespace {
 
 constexpr std::size_t kMaxName = 64;
 
-// Drops what editors add, so that the same code has the same cache key however it was saved.
-std::string normalised(std::string_view source) {
-  if (source.starts_with("\xEF\xBB\xBF")) source.remove_prefix(3);
-  // Python makes its functors anew at each call.
-  if (source.find('\r') == std::string_view::npos) return std::string(source);
-  std::string result;
-  for (std::size_t i = 0; i < source.size(); ++i) {
-    if (source.substr(i, 2) != "\r\n") result += source[i] == '\r' ? '\n' : source[i];
-  }
-  return result;
-}
-
 Functor::Field pointer_field(std::string_view name, const Tensor& tensor, bool writable) {
   if (!tensor || tensor.rank > Tensor::kMaxRank || (tensor.data == nullptr && elements(tensor) != 0)) {
     refuse("functor field {} is {} with no memory; bind a tensor on the device", name, describe(tensor));
@@ -51,7 +39,7 @@ Functor::Functor(std::string_view name, std::string_view source) {
   if (source.find('\0') != std::string_view::npos) {
     refuse("functor {} has a NUL byte in its source; save it as UTF-8, not UTF-16", name);
   }
-  std::string text = normalised(source);
+  std::string text = plain_text(source);
   digest_ = hash64(text, hash64(name));
   text_ = std::make_shared<const Text>(Text{std::string(name), std::move(text), digest_});
 }

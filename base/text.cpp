@@ -13,10 +13,19 @@ namespace {
 // Controls but tab and newline, and the characters that are invisible or reorder or break a line.
 bool is_hidden(unsigned code) {
   using Range = std::pair<unsigned, unsigned>;
-  constexpr std::array kRanges{Range{0, 8},           Range{0xB, 0x1F},      Range{0x7F, 0x9F},
-                               Range{0xAD, 0xAD},     Range{0x61C, 0x61C},   Range{0x180E, 0x180E},
-                               Range{0x200B, 0x200F}, Range{0x2028, 0x202E}, Range{0x2060, 0x206F},
-                               Range{0xFEFF, 0xFEFF}, Range{0xFFF9, 0xFFFB}, Range{0xFFFE, 0xFFFF}, Range{0xE0000, 0xE007F}};
+  constexpr std::array kRanges{Range{0, 8},
+                               Range{0xB, 0x1F},
+                               Range{0x7F, 0x9F},
+                               Range{0xAD, 0xAD},
+                               Range{0x61C, 0x61C},
+                               Range{0x180E, 0x180E},
+                               Range{0x200B, 0x200F},
+                               Range{0x2028, 0x202E},
+                               Range{0x2060, 0x206F},
+                               Range{0xFEFF, 0xFEFF},
+                               Range{0xFFF9, 0xFFFB},
+                               Range{0xFFFE, 0xFFFF},
+                               Range{0xE0000, 0xE007F}};
   return std::any_of(kRanges.begin(), kRanges.end(),
                      [&](Range range) { return code >= range.first && code <= range.second; });
 }
@@ -63,6 +72,17 @@ std::string detail::printable(std::string_view text) {
       result += bytes;
     }
     text.remove_prefix(bytes.size());
+  }
+  return result;
+}
+
+std::string plain_text(std::string_view source) {
+  if (source.starts_with("\xEF\xBB\xBF")) source.remove_prefix(3);
+  // Python makes its functors anew at each call.
+  if (source.find('\r') == std::string_view::npos) return std::string(source);
+  std::string result;
+  for (std::size_t i = 0; i < source.size(); ++i) {
+    if (source.substr(i, 2) != "\r\n") result += source[i] == '\r' ? '\n' : source[i];
   }
   return result;
 }

@@ -20,6 +20,10 @@ inline bool is_identifier(std::string_view text) {
          text.find_first_not_of(kAllowed) == std::string_view::npos;
 }
 
+/// Drops what editors add, a BOM and carriage returns, so that the same code has the same cache key however
+/// it was saved.
+std::string plain_text(std::string_view source);
+
 /// Returns the path, or refuses one that starts with ~, naming it as `name`.
 std::string checked_path(std::string_view name, const std::string& path);
 

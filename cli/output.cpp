@@ -98,12 +98,13 @@ std::string trials_table(std::vector<Trial> trials, std::string_view winner, std
   std::vector<Row> rows{{"status", "us", "config", "note"}};
   for (const Trial& trial : ranking.trials) {
     if (rows.size() > most && (trial.status == "timed" || trial.status == "rejected")) continue;
-    rows.push_back({trial.status, trial.time_us > 0 ? fmt::format("{:.2f}", trial.time_us) : "-", trial.config,
-                    trial.detail});
+    rows.push_back({trial.status, trial.time_us > 0 ? fmt::format("{:.2f}", trial.time_us) : "-",
+                    trial.config, trial.detail});
   }
   const std::size_t hidden = ranking.trials.size() + 1 - rows.size();
   return (ranking.shared.empty() ? "" : "  all: " + ranking.shared.text() + "\n") + table(rows, "  ") +
-         (hidden == 0 ? "" : fmt::format("  and {} more, which `hotforge inspect --emit trials` shows\n", hidden));
+         (hidden == 0 ? ""
+                      : fmt::format("  and {} more, which `hotforge inspect --emit trials` shows\n", hidden));
 }
 
 }  // namespace hotforge::cli

@@ -143,7 +143,8 @@ int run_bench(const Request& request) {
 
 int run_inspect(const Request& request) {
   if (request.svg && (request.emit != Emit::trials || request.json))
-    throw Error(ErrorKind::invalid_argument, "--svg draws searches; use it with --emit trials, and without --json");
+    throw Error(ErrorKind::invalid_argument,
+                "--svg draws searches; use it with --emit trials, and without --json");
   const std::vector<Inspection> items = inspect(request.workload(), request.emit, request.deployment);
   if (request.svg) {
     print_out("{}", trials_svg(items));

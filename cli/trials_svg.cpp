@@ -23,13 +23,18 @@ constexpr std::string_view kStyle =
 std::string escaped(std::string_view text) {
   std::string result;
   for (const char c : text) {
-    result += c == '&' ? "&amp;" : c == '<' ? "&lt;" : c == '>' ? "&gt;" : c == '"' ? "&quot;" : std::string(1, c);
+    result += c == '&'   ? "&amp;"
+              : c == '<' ? "&lt;"
+              : c == '>' ? "&gt;"
+              : c == '"' ? "&quot;"
+                         : std::string(1, c);
   }
   return result;
 }
 
 std::string verdict(const Trial& trial, double best_us) {
-  if (trial.time_us <= 0) return fmt::format("{}: {}", trial.status, trial.detail.empty() ? "it never ended" : trial.detail);
+  if (trial.time_us <= 0)
+    return fmt::format("{}: {}", trial.status, trial.detail.empty() ? "it never ended" : trial.detail);
   const double behind = 100 * (trial.time_us / best_us - 1);
   const std::string outcome = trial.status == "winner" ? "winner"
                               : behind > 0             ? fmt::format("{:.1f}% slower", behind)
@@ -42,8 +47,9 @@ class Drawing {
  public:
   void add(const Inspection& item) {
     const Ranking ranking(item.trials, item.origin == Origin::heuristic ? "" : item.config);
-    text(kMargin, "case", fmt::format("{}: {}  {}", item.id, counted(std::ssize(item.trials), "trial"),
-                                      ranking.shared.text()));
+    text(
+        kMargin, "case",
+        fmt::format("{}: {}  {}", item.id, counted(std::ssize(item.trials), "trial"), ranking.shared.text()));
     y_ += kRow;
     std::size_t columns = 0;
     double slowest_us = 0;
@@ -70,7 +76,8 @@ class Drawing {
 
   [[nodiscard]] std::string finish() const {
     return fmt::format(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0:.0f}\" height=\"{1}\" viewBox=\"0 0 {0:.0f} {1}\">\n"
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0:.0f}\" height=\"{1}\" viewBox=\"0 0 {0:.0f} "
+        "{1}\">\n"
         "<style>{2}</style>\n<rect class=\"page\" width=\"100%\" height=\"100%\"/>\n{3}</svg>\n",
         right_ + kMargin, y_ - kRow, kStyle, body_);
   }

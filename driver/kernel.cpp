@@ -22,10 +22,11 @@ void Kernel::launch_with(const Grid& grid, Stream stream, const void* const* par
   }
   const auto [x, y, z] = grid.blocks;
   const auto shared = static_cast<unsigned>(shared_bytes_);
-  const CUlaunchConfig config{x, y, z, grid.threads, threads_y, threads_z, shared, stream, attributes.data(), count};
+  const CUlaunchConfig config{x,         y,      z,      grid.threads,      threads_y,
+                              threads_z, shared, stream, attributes.data(), count};
   const CUresult result = count != 0 ? cu().LaunchKernelEx(&config, handle_, values, nullptr)
-                                     : cu().LaunchKernel(handle_, x, y, z, grid.threads, threads_y, threads_z, shared, stream,
-                                                         values, nullptr);
+                                     : cu().LaunchKernel(handle_, x, y, z, grid.threads, threads_y, threads_z,
+                                                         shared, stream, values, nullptr);
   if (result != CUDA_SUCCESS) [[unlikely]] {
     fail(ErrorKind::cuda,
          "a launch of {} x {} x {} blocks of {} threads (clusters of {}, {} bytes of shared memory) failed: "

@@ -35,7 +35,9 @@ class Kernel {
       : handle_(handle), shared_bytes_(shared_bytes), can_overlap_(can_overlap) {}
 
   /// For one that takes a single parameter struct.
-  void launch(const Grid& grid, Stream stream, const void* params) const { launch_with(grid, stream, &params); }
+  void launch(const Grid& grid, Stream stream, const void* params) const {
+    launch_with(grid, stream, &params);
+  }
   /// `parameters` has the address of each one's value.
   void launch_with(const Grid& grid, Stream stream, const void* const* parameters) const;
   /// How many blocks of `threads` one SM holds at once.

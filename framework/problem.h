@@ -84,6 +84,9 @@ struct Selection {
   std::vector<Rejection> rejections;
   /// Given once if the first candidate runs: the caller got a slow kernel without asking for it.
   std::string warning;
+  /// Whether the candidates after the first may not even compile, and so run only once a search has chosen
+  /// them.
+  bool rest_unproven = false;
 };
 
 struct SearchPolicy {

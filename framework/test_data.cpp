@@ -31,21 +31,22 @@ test_data::Type type_of(DType dtype) {
 
 std::size_t bytes_of(const Tensor& tensor) { return elements(tensor) * size_of(tensor.dtype); }
 
-driver::Grid grid_for(std::int64_t threads) {
+}  // namespace
+
+driver::Grid TestData::grid_for(std::int64_t threads) {
   const auto blocks = std::clamp<std::int64_t>(ceil_div<std::int64_t>(threads, test_data::kThreads), 1, 2048);
   return {.blocks = {static_cast<unsigned>(blocks), 1, 1}, .threads = test_data::kThreads};
 }
-
-}  // namespace
 
 jit::Source TestData::source() {
   return {"test_data_compare", "#include \"templates/test_data/kernels.cuh\"\n"};
 }
 
-TestData::TestData(const TestSetup& setup) : setup_(setup), worst_(sizeof(u64)) {
-  const driver::Module& module = setup.load(source());
-  fill_ = module.kernel("test_data_fill");
-  compare_ = module.kernel("test_data_compare");
+TestData::TestData(TestSetup setup) : setup_(std::move(setup)), worst_(sizeof(u64)) {}
+
+driver::Kernel TestData::kernel(const char* name) const {
+  if (module_ == nullptr) module_ = &setup_.load(source());
+  return module_->kernel(name);
 }
 
 int TestSetup::copies_for(double bytes) const {
@@ -61,6 +62,7 @@ void TestData::expect(std::string_view name, const Tensor& actual, const Tensor&
 }
 
 void TestData::launch(const Launcher& launcher, int copy, std::byte* workspace) const {
+  for (const auto& before : before_launch_) before(copy);
   launcher.launch(sets_[copy].get(), setup_.stream, workspace);
 }
 
@@ -110,7 +112,7 @@ Tensor TestData::random(DType dtype, const Shape& shape, float deviation, float 
   const Tensor tensor = allocate(dtype, shape, 0);
   const test_data::FillParams params{tensor.data,     type_of(dtype), elements(tensor),
                                      buffers_.size(), deviation,      mean};
-  fill_.launch(grid_for(params.count), setup_.stream, &params);
+  kernel("test_data_fill").launch(grid_for(params.count), setup_.stream, &params);
   return tensor;
 }
 
@@ -192,14 +194,13 @@ Verdict TestData::compare(std::string_view name, const Tensor& actual, const Ten
                                         tolerance.absolute,
                                         reinterpret_cast<u64*>(worst_.data())};
   driver::fill(worst_.data(), 0, worst_.size(), setup_.stream);
-  compare_.launch(grid_for(32 * params.rows), setup_.stream, &params);
+  kernel("test_data_compare").launch(grid_for(32 * params.rows), setup_.stream, &params);
   u64 worst = 0;
   driver::download(&worst, worst_.data(), sizeof(worst), setup_.stream);
 
-  const auto error =
-      bit_cast<float>(static_cast<u32>(worst >> test_data::kIndexBits << (test_data::kIndexBits - 32)));
+  const float error = test_data::share_in(worst);
   if (error > 1) {
-    const auto index = static_cast<std::int64_t>(worst & ((u64{1} << test_data::kIndexBits) - 1));
+    const std::int64_t index = test_data::index_in(worst);
     std::vector<std::int64_t> place;
     place.reserve(actual.rank);
     for (int i = 0; i < actual.rank; ++i) place.push_back(index / actual.strides[i] % actual.shape[i]);

@@ -25,7 +25,7 @@ struct Tolerance {
 /// Owns the memory behind the tensors that it hands out. All are row-major, and filled in stream order.
 class TestData final : public TestInputs {
  public:
-  explicit TestData(const TestSetup& setup);
+  explicit TestData(TestSetup setup);
 
   [[nodiscard]] const TestSetup& setup() const { return setup_; }
   /// Whether more sets are needed to defeat the L2 cache, if a launch touches so many bytes.
@@ -40,6 +40,8 @@ class TestData final : public TestInputs {
   /// The general forms: what check() calls before and after its launch.
   void before_check(std::function<void()> reset) { before_.push_back(std::move(reset)); }
   void expect(std::function<Verdict()> verdict) { after_.push_back(std::move(verdict)); }
+  /// What every launch of a set calls first, timed ones too. It must be capturable.
+  void before_launch(std::function<void(int copy)> reset) { before_launch_.push_back(std::move(reset)); }
 
   [[nodiscard]] int copies() const override { return static_cast<int>(sets_.size()); }
   void launch(const Launcher& launcher, int copy, std::byte* workspace) const override;
@@ -80,18 +82,22 @@ class TestData final : public TestInputs {
 
   /// The kernels that it loads.
   static jit::Source source();
+  /// For kernels that loop over so many threads' work.
+  static driver::Grid grid_for(std::int64_t threads);
 
  private:
+  [[nodiscard]] driver::Kernel kernel(const char* name) const;
   Tensor allocate(DType dtype, const Shape& shape, std::size_t guard_bytes);
 
   TestSetup setup_;
   std::size_t bytes_ = 0;
-  driver::Kernel fill_;
-  driver::Kernel compare_;
+  /// Loaded on first use.
+  mutable const driver::Module* module_ = nullptr;
   driver::Buffer worst_;
   std::vector<driver::Buffer> buffers_;
   std::vector<std::shared_ptr<const void>> sets_;
   std::vector<std::function<void()>> before_;
+  std::vector<std::function<void(int)>> before_launch_;
   std::vector<std::function<Verdict()>> after_;
 };
 

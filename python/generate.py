@@ -22,7 +22,8 @@ from typing import Any, Literal, TypeVar, overload
 from hotforge._dispatch import NATIVE, trace, tracing
 from hotforge._libraries import Tensor
 from hotforge._masks import Functor, Mask
-from hotforge._runtime import Config, Plan, Runtime
+from hotforge._native import FunctionPlan
+from hotforge._runtime import Config, Runtime
 
 T = TypeVar("T", bound=Tensor)
 '''
@@ -84,7 +85,7 @@ def main(folder: str) -> None:
         if plan not in definitions:
             run = define("run", function, f"Launches as {name} does, with no look-up.", "self._run(values)")
             members = indent(f'"""What {prepare} returns."""\n\n{run}', "    ")
-            definitions[plan] = f"class {plan}(Plan):\n{members}"
+            definitions[plan] = f"class {plan}(FunctionPlan):\n{members}"
             doc = f"Chooses, compiles and loads the kernel that {name} would run, and launches nothing."
             definitions[prepare] = define(prepare, function, doc, f'{plan}(NATIVE["{name}"], values)', plan)
     text = "\n\n".join([f"{HEADER}\n__all__ = {sorted(definitions)}\n", *definitions.values()])

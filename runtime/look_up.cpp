@@ -158,6 +158,7 @@ std::optional<Resolution> Engine::look_up(const Problem& problem, const Gpu& gpu
     }
   }
   for (const Config& candidate : selection.candidates) {
+    if (selection.rest_unproven && &candidate != &first) break;
     if (unproven(candidate, selection) || !accept(candidate)) continue;
     Resolution guess = finish({candidate, Origin::heuristic});
     if (barred(first)) {
@@ -181,8 +182,8 @@ std::optional<Resolution> Engine::try_resolve(const Problem& problem, const Gpu&
 Resolution Engine::resolve(const Problem& problem, const Gpu& gpu, const Config& pins,
                            cache::Snapshot* snapshot) {
   if (std::optional<Resolution> best = try_resolve(problem, gpu, pins, snapshot)) return *std::move(best);
-  const std::string first =
-      kernels_.key(problem.source(gpu, problem.select(gpu, pins).candidates.front()), gpu);
+  const Selection selection = problem.select(gpu, pins);
+  const std::string first = kernels_.key(problem.source(gpu, selection.candidates.front()), gpu);
   std::string example;
   for (const cache::Verdict& verdict : cache_.wrong_on(gpu.model)) {
     if (verdict.binary != first) continue;
@@ -195,7 +196,9 @@ Resolution Engine::resolve(const Problem& problem, const Gpu& gpu, const Config&
        "them again at those sizes with `hotforge prewarm --retune`",
        problem.operation().name, problem.variant(), problem.bucket().text(),
        pins.empty() ? "" : ", pins " + pins.text(), gpu.model, example,
-       pins.empty() ? "pin another family" : "change the pins");
+       !pins.empty()             ? "change the pins"
+       : selection.rest_unproven ? "mend the kernel"
+                                 : "pin another family");
 }
 
 std::optional<Resolution> Engine::resolve_cached(const Problem& problem, const Gpu& gpu, const Config& pins) {

@@ -150,7 +150,8 @@ tuner::SearchResult Engine::tune(const Problem& problem, const driver::Context& 
 
   const std::optional<cache::Tuning> stored = cache_.find_tuning(key);
   const std::optional<Resolution> best = options.retune ? std::nullopt : try_resolve(problem, gpu, pins);
-  if (best && best->origin <= Origin::tuned && (best->tuning || stored) && !(stored && is_provisional(*stored))) {
+  if (best && best->origin <= Origin::tuned && (best->tuning || stored) &&
+      !(stored && is_provisional(*stored))) {
     const cache::Tuning& known = best->tuning ? *best->tuning : *stored;
     tuner::SearchResult result{.status = Status::known, .trials = cache_.trials(known.key)};
     set_winner(result, known);

@@ -37,7 +37,7 @@ Explorer::Explorer(std::span<const Config> configs) : taken_(configs.size()), sh
 
 std::vector<std::size_t> Explorer::next(std::size_t count) {
   std::vector<std::size_t> batch;
-  if (taken_count_ >= kFirstSample) take_neighbours(count - count / 4, batch);
+  take_neighbours(taken_count_ < kFirstSample ? count / 2 : count - count / 4, batch);
   for (; batch.size() < count && !shuffled_.empty(); shuffled_.pop_back()) take(shuffled_.back(), batch);
   return batch;
 }
@@ -70,12 +70,12 @@ void Explorer::take_neighbours(std::size_t count, std::vector<std::size_t>& batc
   while (batch.size() < count && !centres_.empty()) {
     std::vector<std::pair<int, std::size_t>> near;
     for (std::size_t i = 0; i < taken_.size(); ++i) {
-      if (const int steps = taken_[i] ? 0 : steps_between(centres_.back().second, i)) near.emplace_back(steps, i);
+      if (const int steps = taken_[i] ? 0 : steps_between(centres_.back().second, i))
+        near.emplace_back(steps, i);
     }
     // Steps of 1, 2, 4 and so on come first, so that a long list of values is crossed quickly.
-    std::ranges::sort(near, {}, [](const auto& each) {
-      return std::pair((each.first & (each.first - 1)) != 0, each);
-    });
+    std::ranges::sort(near, {},
+                      [](const auto& each) { return std::pair((each.first & (each.first - 1)) != 0, each); });
     if (near.size() <= count - batch.size()) centres_.pop_back();
     near.resize(std::min(near.size(), count - batch.size()));
     for (const auto& [steps, index] : near) take(index, batch);

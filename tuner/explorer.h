@@ -9,9 +9,9 @@
 
 namespace hotforge::tuner {
 
-/// Best-first local search with random restarts. It starts with the first config and a random sample. After
-/// that, three in four are neighbours of the fastest so far, which differ from it in one setting, and the rest
-/// are random. Left to run, it gives every config once. The same times give the same order.
+/// Best-first local search with random restarts. At first half, and later three in four, are neighbours of
+/// the fastest so far, which differ from it in one setting. The rest are random, but start with the first
+/// config. Left to run, it gives every config once. The same times give the same order.
 class Explorer {
  public:
   /// The configs have the same settings.

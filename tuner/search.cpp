@@ -122,7 +122,8 @@ class Search {
     const auto budget =
         std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(options_.budget_seconds));
     const Clock::time_point end = std::min(options_.start + budget, options_.deadline);
-    const Clock::time_point stop = end - std::min<Clock::duration>(kLongestFinals, (end - options_.start) / 4);
+    const Clock::time_point stop =
+        end - std::min<Clock::duration>(kLongestFinals, (end - options_.start) / 4);
     // However small the budget, the default is tried.
     if (!entries_.front().settled) try_each({&entries_.front()}, options_.deadline);
 
@@ -136,7 +137,8 @@ class Search {
     // A round starts only if there is time to compile it.
     while (Clock::now() + last_build_ < stop) {
       std::vector<Entry*> round;
-      for (const std::size_t i : explorer.next(std::max(8, 2 * usable_cores()))) round.push_back(&entries_[i]);
+      for (const std::size_t i : explorer.next(std::max(8, 2 * usable_cores())))
+        round.push_back(&entries_[i]);
       if (round.empty()) return;
       try_each(round, stop);
       for (Entry* entry : round) {
@@ -196,8 +198,8 @@ class Search {
     build(entries);
     load(entries);
     // The others that have a verdict count as done.
-    std::size_t done = std::ranges::count_if(entries_, &Entry::settled) -
-                       std::ranges::count_if(entries, &Entry::settled);
+    std::size_t done =
+        std::ranges::count_if(entries_, &Entry::settled) - std::ranges::count_if(entries, &Entry::settled);
     bool whole = true;
     for (Entry* entry : entries) {
       if (!entry->settled && !options_.retune) heed_objection(*entry);

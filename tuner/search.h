@@ -74,8 +74,8 @@ struct SearchOptions {
   bool retune = false;
   /// The most of the GPU's free memory that the inputs may take.
   double memory_share = 1;
-  /// If positive, candidates compile and run in rounds, the most promising first. The search then ends with the
-  /// best so far about this long after `start`, or at the deadline.
+  /// If positive, candidates compile and run in rounds, the most promising first. The search then ends with
+  /// the best so far about this long after `start`, or at the deadline.
   double budget_seconds = 0;
   std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
 };

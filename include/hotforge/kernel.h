@@ -19,14 +19,14 @@
 namespace hotforge {
 
 namespace custom {
-class Definition;
+struct Definition;
 }
 class KernelPlan;
 
 /// Immutable, cheap to copy and thread-safe. Making one needs no GPU, and compiles nothing.
 class HOTFORGE_API Kernel {
  public:
-  /// A whole number, or text. In a shape or a fill, the text is a size's name. Elsewhere it is a C++ constant
+  /// A whole number, or text. In a shape, the text is a dimension's name. Elsewhere it is a C++ constant
   /// expression, which may use the settings, the constants and the source's own constexpr values.
   struct Term {
     Term(int number) : text(std::to_string(number)) {}
@@ -36,8 +36,9 @@ class HOTFORGE_API Kernel {
     std::string text;
   };
 
-  /// What a call passes for one argument.
+  /// What a call passes for one argument. An empty one leaves a scalar at its default.
   struct Value : std::variant<Tensor, std::int64_t, double> {
+    Value() = default;
     Value(const Tensor& tensor) : variant(tensor) {}
     Value(std::integral auto number) : variant(static_cast<std::int64_t>(number)) {}
     Value(std::floating_point auto number) : variant(static_cast<double>(number)) {}
@@ -52,11 +53,18 @@ class HOTFORGE_API Kernel {
       offsets,      ///< Never falling, from `low` in the first element to `high` in the last.
     };
 
+    /// A number, or the name of a dimension or an integer scalar.
+    struct Bound : std::variant<double, std::string> {
+      Bound(int number) : variant(static_cast<double>(number)) {}
+      Bound(double number) : variant(number) {}
+      Bound(const char* name) : variant(name) {}
+    };
+
     Kind kind = Kind::normal;
     double mean = 0;
     double deviation = 1;
-    Term low = 0;
-    Term high = 1;
+    Bound low = 0;
+    Bound high = 1;
   };
 
   /// A tiled TMA descriptor.
@@ -82,14 +90,14 @@ class HOTFORGE_API Kernel {
     output,
     inout,
     scratch,  ///< Read and written, with no result in it.
-    scalar,   ///< One that is named as a dimension takes that size, and a call does not pass it.
+    scalar,   ///< One that is named as a dimension of an input or an inout takes that size by itself.
     stride,   ///< Of dimension `axis` of the tensor `of`, in elements. A call does not pass it.
   };
 
   struct Argument {
     std::string name;
     Kind kind = Kind::input;
-    /// "bf16", or for a tensor any other name, such as "T": a type that the call's tensor decides.
+    /// "bf16", or for a tensor a name with a capital, such as "T": a type that the call's tensor decides.
     std::string dtype;
     std::vector<Term> shape;
     /// Bytes to which a tensor's address and its free strides are aligned.
@@ -128,9 +136,10 @@ class HOTFORGE_API Kernel {
 
   struct Spec {
     std::string name;
-    /// Give one: the text, or a file that is read now, with all that it includes.
-    std::string source;
+    /// Without `source`, the file is read now, with all that it includes. With it, it is only a name for
+    /// errors.
     std::string file;
+    std::string source;
     /// Where an #include looks after the including file's folder: these texts by name, then these folders.
     std::map<std::string, std::string> headers;
     std::vector<std::string> include_dirs;
@@ -151,11 +160,19 @@ class HOTFORGE_API Kernel {
     double budget_seconds = 60;
   };
 
-  explicit Kernel(const Spec& spec);
+  /// A call with no data: its types, dimensions and scalars by name.
+  struct Case {
+    std::map<std::string, DType> types;
+    std::map<std::string, Value> values;
+    /// With these on some sizes, it also stands for all calls within them.
+    std::map<std::string, int> limits;
+  };
+
+  explicit Kernel(Spec spec);
   /// The kernel of that name in a workload's cases.
   Kernel(const Workload& workload, std::string_view name);
 
-  /// Takes the tensors, and the scalars that are no dimension, in the order of the arguments.
+  /// Takes the tensors, and the scalars that no tensor gives, in the order of the arguments.
   void operator()(std::span<const Value> values, Stream stream = nullptr,
                   const CallOptions& options = {}) const;
   void operator()(std::initializer_list<Value> values, Stream stream = nullptr,
@@ -165,12 +182,11 @@ class HOTFORGE_API Kernel {
 
   /// Chooses, compiles and loads what such a call would run, and launches nothing.
   [[nodiscard]] KernelPlan prepare(std::span<const Value> values, const CallOptions& options = {}) const;
-  [[nodiscard]] KernelPlan prepare(std::initializer_list<Value> values, const CallOptions& options = {}) const;
+  [[nodiscard]] KernelPlan prepare(std::initializer_list<Value> values,
+                                   const CallOptions& options = {}) const;
 
-  /// Such a call as a workload, for prewarm() and the rest. It holds no tensor's data. With `limits` on some
-  /// sizes, it also stands for all calls within them.
-  [[nodiscard]] Workload workload(const std::vector<Value>& values,
-                                  const std::map<std::string, int>& limits = {}) const;
+  /// For prewarm() and the rest. It holds the whole kernel.
+  [[nodiscard]] Workload workload(const std::vector<Case>& cases) const;
 
   /// For the library's own use.
   [[nodiscard]] const custom::Definition& definition() const { return *definition_; }

@@ -1,7 +1,7 @@
 """Importing this defines `torch.ops.hotforge.NAME` for each function that launches a kernel.
 
 An operator returns nothing, and writes tensors that the traced code allocated, so it needs no shape rule.
-A mask or a functor takes an argument for each of its parts.
+A mask or a functor takes an argument for each of its parts. Users' own kernels share the operator `custom`.
 """
 
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hotforge import _native
 from hotforge._dispatch import DEFAULTS, NATIVE, PARAMETERS
 from hotforge._errors import InvalidArgumentError
 from hotforge._libraries import float_name
@@ -203,3 +204,93 @@ def trace(function: str, values: tuple[Any, ...], before: torch.Tensor | None = 
     else:
         getattr(torch.ops.hotforge, f"check_{function}")(**arguments, before=before)
     return result
+
+
+@functools.cache
+def _kernel(text: str) -> _native.Kernel:
+    return _native.Kernel(text, None, [])
+
+
+def _run_kernel(
+    kernel: str,
+    names: list[str],
+    inputs: list[torch.Tensor],
+    written: list[torch.Tensor],
+    integers: list[int],
+    floats: list[float],
+    config: str | None = None,
+    runtime: str | None = None,
+) -> None:
+    values: dict[str, Any] = dict(zip(names, [*inputs, *written, *integers, *floats], strict=True))
+    _kernel(kernel).call((), values | {"config": config, "runtime": runtime and runtime_named(runtime)})
+
+
+# `kernel` is the whole of it, as JSON, so a graph runs in any process. `names` are those of the four lists.
+_library.define(
+    "custom(str kernel, str[] names, Tensor[] inputs, Tensor(a!)[] written, SymInt[] integers, float[] floats,"
+    " str? config=None, str? runtime=None) -> ()",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+_library.impl("custom", _run_kernel, "CompositeExplicitAutograd")
+torch.library.register_fake("hotforge::custom", lambda *_: None, lib=_library)
+
+# A name, a kind, a dtype as torch names it or a type variable, a shape, and a default.
+KernelParameter = tuple[str, str, str, tuple[int | str, ...], float | None]
+
+
+def _allocate_outputs(parameters: tuple[KernelParameter, ...], given: dict[str, Any]) -> None:
+    """Adds what an eager call would allocate."""
+    tensors = [
+        (dtype, shape, given[name]) for name, _, dtype, shape, _ in parameters if shape and name in given
+    ]
+    known = {name: given[name] for name, _, _, shape, _ in parameters if not shape and name in given}
+    for dtype, shape, tensor in tensors:
+        known = {dtype: tensor.dtype, **dict(zip(shape, tensor.shape, strict=False)), **known}
+    for name, kind, dtype, shape, _ in parameters:
+        if name in given:
+            continue
+        needed = [each for each in (dtype, *shape) if isinstance(each, str) and each not in known]
+        needed = [each for each in needed if each != dtype or dtype[0].isupper()]
+        if kind not in ("output", "scratch") or needed or not tensors:
+            raise InvalidArgumentError(f"{name} is absent; pass it")
+        sizes = [known[each] if isinstance(each, str) else each for each in shape]
+        own = known[dtype] if dtype[0].isupper() else getattr(torch, dtype)
+        given[name] = tensors[0][2].new_empty(sizes, dtype=own)
+
+
+def trace_kernel(
+    text: str, parameters: tuple[KernelParameter, ...], values: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    """Stands for a call of a user's kernel."""
+    names = [each[0] for each in parameters]
+    unknown = [
+        name for name in keywords if name not in (*names[len(values) :], "stream", "config", "runtime")
+    ]
+    if unknown or len(values) > len(names):
+        raise TypeError(
+            f"the kernel is given other arguments than it takes; pass {', '.join(names)}, once each"
+        )
+    given = {name: default for name, _, _, _, default in parameters if default is not None}
+    passed = {**dict(zip(names, values, strict=False)), **keywords}
+    given.update({name: value for name, value in passed.items() if value is not None})
+    options: dict[str, Any] = {}
+    for name in [each for each in ("stream", "config", "runtime") if each in given]:
+        options.update(_encode(name, name, given[name]))
+    for name, kind, _, shape, _ in parameters:
+        if shape and name in given and not isinstance(given[name], torch.Tensor):
+            raise TypeError(f"{name} is a {type(given[name]).__name__}; pass a tensor")
+        if shape and name in given and kind != "input":
+            torch.ops.hotforge.hold_in_place(given[name])
+    _allocate_outputs(parameters, given)
+
+    groups: dict[str, list[str]] = {"input": [], "written": [], "int": [], "float": []}
+    for name, kind, dtype, shape, _ in parameters:
+        group = (
+            ("input" if kind == "input" else "written") if shape else "float" if dtype == "float32" else "int"
+        )
+        given.update(_encode(name, group, given[name]))
+        groups[group].append(name)
+    lists = [[given[name] for name in group] for group in groups.values()]
+    torch.ops.hotforge.custom(text, [name for group in groups.values() for name in group], *lists, **options)
+    results = [given[name] for name, kind, _, _, _ in parameters if kind == "output"]
+    return tuple(results) if len(results) > 1 else results[0] if results else None

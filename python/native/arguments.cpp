@@ -30,14 +30,6 @@ constexpr bool kIsOneOf = (std::is_same_v<T, Any> || ...);
 
 bool is_omissible(const Usage& usage) { return usage.result && usage.result->omissible; }
 
-// As torch and NumPy name it.
-nb::object dtype_name(std::optional<DType> dtype) {
-  constexpr std::array kNames{"float16", "bfloat16", "float32", "float8_e4m3fn", "uint8",
-                              "int32",   "uint32",   "int64",   "bool"};
-  if (!dtype) return nb::none();
-  return nb::str(kNames.at(static_cast<std::size_t>(*dtype)));
-}
-
 nb::object make_dict(auto... keywords) { return nb::dict().type()(std::move(keywords)...); }
 
 nb::object describe_result(const std::optional<Result>& result) {

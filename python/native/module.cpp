@@ -12,5 +12,6 @@ NB_MODULE(_native, module) {
   bind_runtime(module);
   bind_masks(module);
   bind_operations(module);
+  bind_kernels(module);
   bind_tools(module);
 }

@@ -8,6 +8,8 @@ namespace hotforge::python {
 void bind_runtime(nanobind::module_& module);
 void bind_masks(nanobind::module_& module);
 void bind_operations(nanobind::module_& module);
+/// Users' own kernels. It follows bind_operations().
+void bind_kernels(nanobind::module_& module);
 /// Workloads, pre-warming, cache files and q_tma.
 void bind_tools(nanobind::module_& module);
 

@@ -64,7 +64,7 @@ std::map<std::string_view, BoundFunction> functions() {
   return all;
 }
 
-nb::dict rejections(const BoundPlan& plan) {
+nb::dict rejections(const Plan& plan) {
   nb::dict reasons;
   for (const Rejection& rejection : plan.rejections()) reasons[rejection.family.c_str()] = rejection.reason;
   return reasons;
@@ -86,10 +86,8 @@ void bind_operations(nb::module_& module) {
       .def_prop_ro("plan", [](const F& self) { return self.operation.interface.plan; });
   module.def("functions", functions);
 
-  using P = BoundPlan;
+  using P = Plan;
   nb::class_<P>(module, "Plan", "A kernel chosen, compiled and loaded ahead of its launches.")
-      .def(nb::init<const F&, const nb::tuple&>(), nb::keep_alive<1, 2>())
-      .def("_run", &P::run, nb::sig("def _run(self, values: tuple, /) -> typing.Any"))
       .def_prop_ro("config", [](const P& self) { return self.config().text(); })
       .def_prop_ro("family", &P::family)
       .def_prop_ro(
@@ -103,6 +101,9 @@ void bind_operations(nb::module_& module) {
       .def("__repr__", [](const P& self) {
         return fmt::format("<hotforge plan {} ({})>", self.config().text(), to_string(self.origin()));
       });
+  nb::class_<BoundPlan, Plan>(module, "FunctionPlan")
+      .def(nb::init<const F&, const nb::tuple&>(), nb::keep_alive<1, 2>())
+      .def("_run", &BoundPlan::run, nb::sig("def _run(self, values: tuple, /) -> typing.Any"));
 }
 
 }  // namespace hotforge::python

@@ -176,6 +176,13 @@ Stream read_stream(nb::handle stream) {
   return reinterpret_cast<Stream>(convert<std::uintptr_t>("stream", handle, "a CUDA stream or its handle"));
 }
 
+nb::object dtype_name(std::optional<DType> dtype) {
+  constexpr std::array kNames{"float16", "bfloat16", "float32", "float8_e4m3fn", "uint8",
+                              "int32",   "uint32",   "int64",   "bool"};
+  if (!dtype) return nb::none();
+  return nb::str(kNames.at(static_cast<std::size_t>(*dtype)));
+}
+
 nb::object float_name(std::string_view keyword, nb::handle dtype) {
   return libraries().attr("float_name")(keyword, dtype);
 }

@@ -35,6 +35,9 @@ Stream current_stream(std::string_view name, nb::handle tensor);
 /// Reads an integer handle, or the stream object of any library.
 Stream read_stream(nb::handle stream);
 
+/// As torch and NumPy name it; None for no dtype.
+nb::object dtype_name(std::optional<DType> dtype);
+
 /// The name that torch and NumPy share for a float dtype, given as text or as any library's dtype.
 nb::object float_name(std::string_view keyword, nb::handle dtype);
 

@@ -83,10 +83,11 @@ Json step_of(const tuner::Progress& progress) {
   if (progress.stage == Stage::compiling) words = fmt::format("loading {} candidates", progress.total);
   if (progress.stage == Stage::screening) words = fmt::format("timing the best {}", progress.total);
   if (progress.stage == Stage::finals) words = "final timings";
-  return {{"step", words},
-          {"on_gpu", progress.stage != Stage::compiling},
-          {"candidate", progress.stage == Stage::trying ? progress.trial->config : ""},
-          {"passed", progress.stage == Stage::tried && progress.trial->status == cache::Trial::Status::timed}};
+  return {
+      {"step", words},
+      {"on_gpu", progress.stage != Stage::compiling},
+      {"candidate", progress.stage == Stage::trying ? progress.trial->config : ""},
+      {"passed", progress.stage == Stage::tried && progress.trial->status == cache::Trial::Status::timed}};
 }
 
 Search::Status status_of(tuner::SearchResult::Status status) {

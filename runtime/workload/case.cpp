@@ -43,8 +43,8 @@ Case read_case(const Json& object, std::size_t index) {
   }
   if (item.id.empty()) item.id = fmt::format("{}/{}", item.problem->operation().name, index + 1);
   if (reader.has("limits")) {
-    item.limits = within(
-        "limits", [&] { return read_limits(reader.value("limits"), item.problem->limits()); });
+    item.limits =
+        within("limits", [&] { return read_limits(reader.value("limits"), item.problem->limits()); });
   }
   reader.finish();
   return item;

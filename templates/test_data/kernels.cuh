@@ -2,26 +2,14 @@
 #pragma once
 
 #include "templates/ptx/warp.cuh"
-#include "templates/test_data/params.cuh"
+#include "templates/test_data/random.cuh"
 
 namespace hotforge::test_data {
 
-/// SplitMix64's output function.
-HF_INLINE u64 scramble(u64 x) {
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return x ^ x >> 31;
-}
-
-HF_INLINE i64 thread_index() { return static_cast<i64>(blockIdx.x) * kThreads + threadIdx.x; }
-HF_INLINE i64 thread_count() { return static_cast<i64>(gridDim.x) * kThreads; }
-
 extern "C" __global__ void test_data_fill(const FillParams p) {
   for (i64 i = thread_index(); i < p.count; i += thread_count()) {
-    const u64 bits = scramble(scramble(p.seed) + i * 0x9E3779B97F4A7C15);
-    const float radius = sqrtf(-2 * __logf(static_cast<float>((bits >> 41) + 1) / (0x1p23F + 2)));
-    const float angle = static_cast<float>(bits & 0xFFFFFF) * (6.2831853F / 0x1p24F);
-    const float value = p.mean + p.deviation * radius * __cosf(angle);
+    const u64 bits = random_bits(p.seed, i);
+    const float value = p.mean + p.deviation * normal(bits);
     switch (p.type) {
       case Type::f16: static_cast<Half*>(p.data)[i] = Half(value); break;
       case Type::bf16: static_cast<BFloat16*>(p.data)[i] = BFloat16(value); break;
@@ -75,10 +63,7 @@ extern "C" __global__ void test_data_compare(const CompareParams p) {
     }
     for (int other = 16; other > 0; other /= 2)
       size = fmaxf(size, __shfl_xor_sync(ptx::kAllLanes, size, other));
-    for (i64 i = first; i < end; i += 32) {
-      const u64 share = bit_cast<u32>(error_share(p, i, size)) >> (kIndexBits - 32);
-      worst = most<u64>(worst, share << kIndexBits | i);
-    }
+    for (i64 i = first; i < end; i += 32) worst = most(worst, ranked(error_share(p, i, size), i));
   }
   atomicMax(p.worst, worst);
 }

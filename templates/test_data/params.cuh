@@ -44,4 +44,13 @@ struct CompareParams {
 
 constexpr int kIndexBits = 40;
 
+/// Such a word, and its parts.
+HF_INLINE u64 ranked(float share, i64 index) {
+  return u64{bit_cast<u32>(share) >> (kIndexBits - 32)} << kIndexBits | index;
+}
+HF_INLINE float share_in(u64 worst) {
+  return bit_cast<float>(static_cast<u32>(worst >> kIndexBits << (kIndexBits - 32)));
+}
+HF_INLINE i64 index_in(u64 worst) { return static_cast<i64>(worst & ((u64{1} << kIndexBits) - 1)); }
+
 }  // namespace hotforge::test_data

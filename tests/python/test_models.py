@@ -64,7 +64,9 @@ def watched_calls(config):
     return calls
 
 
-@pytest.mark.parametrize(("part", "name"), [(part, name) for part in ("text", "vision") for name in TYPES[part]])
+@pytest.mark.parametrize(
+    ("part", "name"), [(part, name) for part in ("text", "vision") for name in TYPES[part]]
+)
 def test_defaults_are_those_of_the_class(part, name):
     fields = {field.name: field.default for field in dataclasses.fields(CLASSES[name])}
     shared = {key: value for key, value in TYPES[part][name].get("defaults", {}).items() if key in fields}
@@ -91,7 +93,9 @@ def test_cases_are_the_calls_that_the_class_makes(name, varied):
         file["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": halves}
     if varied:
         changes = {"max_window_layers": 5, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
-        changes |= {"hidden_size": 32, "head_dim": 16} if "head_dim" in takes and name not in ONE_DEPTH else {}
+        changes |= (
+            {"hidden_size": 32, "head_dim": 16} if "head_dim" in takes and name not in ONE_DEPTH else {}
+        )
         file |= {key: value for key, value in changes.items() if key in takes}
     config = kind(**copy.deepcopy(file))
     assert kinds({"model_type": name, **file}) == kinds(saved(config)) == watched_calls(config)
@@ -118,10 +122,16 @@ def test_parts_that_name_no_type_take_their_parent_s(name):
 def test_a_tower_has_the_heads_that_its_class_builds(name):
     config = CLASSES[name]()
     code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
-    tower = next(kind for key, kind in vars(code).items() if re.search("Vision.*Attention|^(CLIP|Siglip|Pixtral)Att", key))
+    tower = next(
+        kind
+        for key, kind in vars(code).items()
+        if re.search("Vision.*Attention|^(CLIP|Siglip|Pixtral)Att", key)
+    )
     with torch.device("meta"):
         layer = tower(config, **({"layer_idx": 0} if name == "gemma4_vision" else {}))
     for vision in ({"model_type": name}, saved(config)):
         file = {"model_type": "llava", "text_config": {}, "vision_config": vision}
-        assert [kind[:3] for kind in kinds(file, "vision")] == [(config.num_attention_heads,) * 2 + (layer.head_dim,)]
+        assert [kind[:3] for kind in kinds(file, "vision")] == [
+            (config.num_attention_heads,) * 2 + (layer.head_dim,)
+        ]
         assert Workload.parse(file).uncovered == []
