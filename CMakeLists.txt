@@ -39,12 +39,16 @@ if(HOTFORGE_TESTS)
   enable_testing()
   add_subdirectory(bench)
   add_subdirectory(tests)
-  # The one part of the tree that needs a CUDA toolkit.
+  # The only parts of the tree that need a CUDA toolkit.
   find_package(CUDAToolkit QUIET)
   if(TARGET CUDA::cudart_static)
     add_subdirectory(examples/cuda_runtime)
     hotforge_bundle(cuda_runtime_example)
     add_test(NAME example.cuda_runtime COMMAND cuda_runtime_example)
-    set_tests_properties(example.cuda_runtime PROPERTIES SKIP_RETURN_CODE 77)
+    add_subdirectory(examples/custom_kernel)
+    hotforge_bundle(custom_kernel_example)
+    add_test(NAME example.custom_kernel
+             COMMAND custom_kernel_example ${PROJECT_SOURCE_DIR}/examples/custom_kernel/workload.json)
+    set_tests_properties(example.cuda_runtime example.custom_kernel PROPERTIES SKIP_RETURN_CODE 77)
   endif()
 endif()

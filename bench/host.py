@@ -19,7 +19,7 @@ CALLS = 200
 ROUNDS = 21
 
 
-def _host_us(call: Callable[[], object]) -> float:
+def host_us(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(CALLS):
@@ -44,7 +44,7 @@ def python_call(wanted: Callable[[str], bool]) -> Record:
     torch.set_default_device(None)
     try:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            rounds = [{name: _host_us(call) for name, call in calls.items()} for _ in range(1 + ROUNDS)][1:]
+            rounds = [{name: host_us(call) for name, call in calls.items()} for _ in range(1 + ROUNDS)][1:]
     finally:
         torch.set_default_device("cuda")
     times = {name: {"us": round(statistics.median(r[name] for r in rounds), 2)} for name in calls}

@@ -38,9 +38,9 @@ def tracked(*patterns: str) -> list[str]:
 
 
 def host_checks(files: list[str]) -> list[list[str]]:
-    example = "examples/cuda_runtime/main.cpp"
-    untidied = [] if example in (ROOT / "build/compile_commands.json").read_text() else [example]
-    if untidied:
+    commands = (ROOT / "build/compile_commands.json").read_text()
+    untidied = [example for example in tracked("examples/*/main.cpp") if example not in commands]
+    for example in untidied:
         print(f"lint: clang-tidy leaves out {example}, which needs a CUDA toolkit")
     # Other projects' sources are not in this build's compile commands.
     outside = ["--", "-std=c++20", "-Iinclude"]
@@ -114,7 +114,7 @@ def python_checks() -> list[list[str]]:
 
 def main() -> int:
     named = [os.path.relpath(name, ROOT) for name in sys.argv[1:]]
-    files = named or tracked("*.cpp", "*.h", "*.cuh")
+    files = named or tracked("*.cpp", "*.h", "*.cuh", "*.cu")
     commands = host_checks(files) + ([] if named else python_checks())
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         if headers := {file for file in files if file.endswith(".cuh")}:

@@ -322,7 +322,11 @@ void TensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t
   require(current().gpu.arch >= 90, CUDA_ERROR_NOT_SUPPORTED);
   require(is_valid_map(map, type, rank, base, dims, strides, box, swizzle));
   // Bit 85 is set whatever the tensor's size.
-  *map = {{reinterpret_cast<cuuint64_t>(base), 1 << 21, dims[rank - 1]}};
+  *map = {{reinterpret_cast<cuuint64_t>(base), 1 << 21, dims[rank - 1], type, swizzle}};
+  for (cuuint32_t i = 0; i < rank; ++i) {
+    map->opaque[5 + 2 * i] = dims[i] << 9 | box[i];
+    map->opaque[6 + 2 * i] = i > 0 ? strides[i - 1] : 0;
+  }
 }
 
 // Streams, graphs and events

@@ -163,6 +163,31 @@ TEST(Search, FastCandidatesWithAFlawLose) {
   EXPECT_NEAR(result.winner.time_us, 80, 0.01);
 }
 
+TEST(Search, WithABudgetItCompilesOnlyWhatItTriesAndAlwaysTheDefault) {
+  Field field(std::vector<std::string>(300, "broken"));
+  field.scripts[0] = "100";
+  field.scripts[150] = "50";
+  const SearchResult hurried = field.run({.budget_seconds = 1e-9});
+  EXPECT_EQ(hurried.winner.config, "n=0");
+  EXPECT_EQ(field.kept.size(), 1);
+  EXPECT_FALSE(hurried.provisional);
+  const SearchResult whole = field.run({.budget_seconds = 1e5});
+  EXPECT_EQ(whole.winner.config, "n=150");
+  EXPECT_EQ(whole.trials.size(), 300);
+  EXPECT_THAT(field.started, ElementsAre("n=150"));
+}
+
+TEST(Search, ADeadlineBeforeTheBudgetsEndGivesAWinnerForNow) {
+  Field field({"100", "50"});
+  field.run({.budget_seconds = 1e-9});
+  const SearchResult cut = field.run({.deadline = std::chrono::steady_clock::now(), .budget_seconds = 1e5});
+  EXPECT_TRUE(cut.provisional);
+  EXPECT_EQ(cut.winner.detail, kBestSoFar);
+  const SearchResult resumed = field.run({.budget_seconds = 1e5});
+  EXPECT_FALSE(resumed.provisional);
+  EXPECT_EQ(resumed.winner.config, "n=1");
+}
+
 TEST(Search, TheDefaultMaySpillButMustBeRight) {
   EXPECT_EQ(Field({"50 spills", "80"}).run().winner.config, "n=0");
   const SearchResult wrong = Field({"wrong", "90", "80"}).run();
