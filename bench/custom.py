@@ -15,9 +15,11 @@ import os
 import runpy
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -148,10 +150,8 @@ def search(case: dict[str, Any], planted: dict[str, str], budget: float, out: Pa
     seconds = time.perf_counter() - start
     trials = {trial.config: trial for trial in result.trials}
     met = {name: trials[config] for name, config in planted.items() if config in trials}
-    if result.status != "tuned" or {name: trial.status for name, trial in met.items()} != CAUGHT_AS:
-        raise WrongResultError(
-            f"the search is {result.status} ({result.detail}), and of the planted met {met}"
-        )
+    if result.status != "tuned" or any(trial.status != CAUGHT_AS[name] for name, trial in met.items()):
+        raise WrongResultError(f"the search is {result.status} ({result.detail}), after {met}")
 
     out.with_suffix(".json").write_text(json.dumps(workload))
     with out.with_suffix(".svg").open("w") as image:
@@ -167,7 +167,8 @@ def search(case: dict[str, Any], planted: dict[str, str], budget: float, out: Pa
         "seconds": seconds,
         "winner": result.config,
         "trials": collections.Counter(trial.status for trial in result.trials),
-        "planted": {name: f"{trial.status}: {trial.detail}" for name, trial in met.items()},
+        "planted": dict.fromkeys(planted, "not reached")
+        | {k: f"{t.status}: {t.detail}" for k, t in met.items()},
     }
 
 
@@ -199,6 +200,8 @@ def frozen(case: dict[str, Any], folder: Path) -> list[str]:
     cases = [*cases_of(example("rms_norm").workload({"T": "bf16", "rows": SIZE, "N": SIZE})), case]
     workload, shipped, empty = folder / "workload.json", folder / "shipped.db", folder / "empty"
     workload.write_text(json.dumps({"version": 1, "cases": cases}))
+    # This compiles defaults, if their searches were skipped.
+    hotforge.prewarm(workload, tune=False)
     hotforge.export_cache(shipped, workload=workload)
     empty.mkdir()
     variables = {"MODE": "frozen", "SHIPPED": shipped, "CACHE": empty / "none.db", "NVRTC": empty}
@@ -207,30 +210,38 @@ def frozen(case: dict[str, Any], folder: Path) -> list[str]:
     return subprocess.check_output(command, env=environment, text=True).splitlines()
 
 
-def main() -> None:
+def measurements(budget: float, folder: Path, out: Path) -> Iterator[tuple[str, Callable[[], object]]]:
+    yield "start_up", start_up
+    torch.cuda.set_stream(torch.cuda.Stream())
+    yield "rms_norm", norm
+    case, planted = planted_case()
+    yield "matmul", lambda: product(case, planted, budget, out)
+    yield "frozen", lambda: frozen(case, folder)
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", type=float, default=60, help="of the limited search, in seconds")
     parser.add_argument("--out", type=Path, help="a folder for custom.json and the searches' pictures")
+    parser.add_argument("--skip", nargs="+", default=[], choices=["start_up", "rms_norm", "matmul", "frozen"])
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        folder, figures = Path(scratch), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, figures, status = Path(scratch), {}, 0
         out = options.out or folder
         out.mkdir(parents=True, exist_ok=True)
         os.environ.update(HOTFORGE_CACHE=f"{folder}/cache.db", TRITON_CACHE_DIR=f"{folder}/triton")
         os.environ.update(HOTFORGE_MODE="tune", HOTFORGE_SHIPPED="")
-
-        def record(name: str, value: object) -> None:
-            figures[name] = json.loads(json.dumps(value), parse_float=lambda text: round(float(text), 3))
+        for name, measure in measurements(options.budget, folder, out):
+            if name in options.skip:
+                continue
+            try:
+                figures[name] = json.loads(json.dumps(measure()), parse_float=lambda x: round(float(x), 3))
+            except Exception:
+                figures[name], status = traceback.format_exc().splitlines(), 1
             print(name, json.dumps(figures[name], indent=1), flush=True)
             (out / "custom.json").write_text(json.dumps(figures, indent=1))
-
-        record("start_up", start_up())
-        with torch.cuda.stream(torch.cuda.Stream()):
-            record("rms_norm", norm())
-            case, planted = planted_case()
-            record("matmul", product(case, planted, options.budget, out))
-        record("frozen", frozen(case, folder))
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,21 +1,40 @@
 // residual += x, and out = weight * residual / sqrt(mean(residual^2) + eps), for rows of N elements.
-// hotforge defines T, N and THREADS.
+// hotforge defines N, THREADS and T, which is fp16, bf16 or fp32.
 
-struct alignas(16) Vector {
-  T at[16 / sizeof(T)];
-};
+using hotforge::bit_cast;
 
+// A thread moves 16 bytes at a time.
 constexpr int kWidth = 16 / sizeof(T);
 constexpr int kVectors = N / kWidth;
 constexpr int kTurns = (kVectors + THREADS - 1) / THREADS;
 static_assert(N % kWidth == 0, "a row is a whole number of 16-byte vectors");
 
-__device__ Vector load(const T* row, int index) {
-  return hotforge::bit_cast<Vector>(reinterpret_cast<const uint4*>(row)[index]);
+struct Vector {
+  T at[kWidth];
+};
+
+__device__ bool in_row(int i) { return kVectors % THREADS == 0 || i < kVectors; }
+
+__device__ uint4 load(const T* row, int i) {
+  return in_row(i) ? reinterpret_cast<const uint4*>(row)[i] : uint4{};
 }
 
-__device__ void store(T* row, int index, Vector value) {
-  reinterpret_cast<uint4*>(row)[index] = hotforge::bit_cast<uint4>(value);
+__device__ void store(T* row, int i, uint4 bits) {
+  if (in_row(i)) reinterpret_cast<uint4*>(row)[i] = bits;
+}
+
+// Rounds f(a, b) to T, for each pair of elements. One instruction rounds two 16-bit values.
+template <class E = T>
+__device__ uint4 combine(uint4 a, uint4 b, auto f) {
+  const auto at = [&](int j) { return f(bit_cast<Vector>(a).at[j], bit_cast<Vector>(b).at[j]); };
+  const auto word = [&](int i) {
+    if constexpr (sizeof(E) == 2) {
+      return hotforge::pack<E>(at(2 * i), at(2 * i + 1));
+    } else {
+      return bit_cast<unsigned>(at(i));
+    }
+  };
+  return {word(0), word(1), word(2), word(3)};
 }
 
 __device__ float warp_sum(float value) {
@@ -25,13 +44,11 @@ __device__ float warp_sum(float value) {
 
 // A block takes a row, and keeps it in registers between its two passes.
 __global__ void __launch_bounds__(THREADS)
-    rms_norm(const T* __restrict__ x, T* __restrict__ residual, const T* __restrict__ weight,
-             T* __restrict__ out, float eps) {
+    rms_norm(const T* x, T* residual, const T* weight, T* out, float eps) {
   const long long row = 1LL * blockIdx.x * N;
-  Vector added[kTurns] = {}, sums[kTurns] = {}, weights[kTurns] = {};
+  uint4 added[kTurns], sums[kTurns], weights[kTurns];
 #pragma unroll
   for (int turn = 0, i = threadIdx.x; turn < kTurns; ++turn, i += THREADS) {
-    if (i >= kVectors) continue;
     added[turn] = load(x + row, i);
     sums[turn] = load(residual + row, i);
     weights[turn] = load(weight, i);
@@ -40,12 +57,9 @@ __global__ void __launch_bounds__(THREADS)
   float squares = 0;
 #pragma unroll
   for (int turn = 0, i = threadIdx.x; turn < kTurns; ++turn, i += THREADS) {
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) {
-      const float sum = sums[turn].at[j] = T(float(sums[turn].at[j]) + float(added[turn].at[j]));
-      squares += sum * sum;
-    }
-    if (i < kVectors) store(residual + row, i, sums[turn]);
+    sums[turn] = combine(sums[turn], added[turn], [](float a, float b) { return a + b; });
+    store(residual + row, i, sums[turn]);
+    for (const float sum : bit_cast<Vector>(sums[turn]).at) squares += sum * sum;
   }
 
   __shared__ float of_warps[THREADS / 32];
@@ -56,12 +70,8 @@ __global__ void __launch_bounds__(THREADS)
   const float scale = rsqrtf(warp_sum(lane < THREADS / 32 ? of_warps[lane] : 0) * (1.0F / N) + eps);
 
 #pragma unroll
-  for (int turn = 0, i = threadIdx.x; turn < kTurns; ++turn, i += THREADS) {
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j)
-      sums[turn].at[j] = T(float(sums[turn].at[j]) * scale * float(weights[turn].at[j]));
-    if (i < kVectors) store(out + row, i, sums[turn]);
-  }
+  for (int turn = 0, i = threadIdx.x; turn < kTurns; ++turn, i += THREADS)
+    store(out + row, i, combine(sums[turn], weights[turn], [=](float a, float b) { return a * scale * b; }));
 }
 
 // The answer that every config must give. As a template, it is compiled only when a search needs it.

@@ -204,6 +204,10 @@ class Resolver {
     Number& number = d_.numbers[p.number];
     number.dtype = dtype;
     number.default_value = p.default_value;
+    if (const auto* real = p.default_value ? std::get_if<double>(&*p.default_value) : nullptr;
+        real != nullptr && !std::isfinite(static_cast<float>(*real))) {
+      refuse("default is {}; use a number that is finite in fp32, as a workload must hold it", *real);
+    }
     if (dtype == DType::i32) narrow(number, INT32_MIN, INT32_MAX);
     if (dtype == DType::u32) narrow(number, 0, UINT32_MAX);
     if (dtype == DType::boolean) narrow(number, 0, 1);
@@ -294,6 +298,8 @@ class Resolver {
   }
 
   void place(Parameter& p) {
+    // So that each spelling of a dtype has the same digest.
+    if (p.type == kNone) spec_.arguments[&p - d_.parameters.data()].dtype = to_string(p.fixed_dtype);
     if (p.kind == Kind::stride) return;
     if (p.kind == Kind::scalar) {
       p.in_kernel = !d_.numbers[p.number].constant;

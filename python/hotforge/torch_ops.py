@@ -78,6 +78,19 @@ _library.impl("touch", lambda tensor: None, "CompositeExplicitAutograd")
 torch.library.register_fake("hotforge::touch", lambda tensor: None, lib=_library)
 
 
+@functools.cache
+def _lower_offsets() -> None:
+    """Inductor takes a slice's offset for 0 if it depends on a dynamic size. This lowers it as a size is."""
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    def offset(_: object) -> object:
+        value = V.graph.current_node.meta["val"]
+        return value.node.expr if isinstance(value, torch.SymInt) else value
+
+    register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)(offset)
+
+
 def _hold_in_place(tensor: torch.Tensor) -> None:
     """Inductor misplaces a written slice, as K and V caches often are, unless it has been "written" before.
 
@@ -85,6 +98,8 @@ def _hold_in_place(tensor: torch.Tensor) -> None:
     tensor other strides while it keeps the slices' offsets.
     """
     base = getattr(tensor, "_inference_mode_base", None) if tensor._base is None else tensor._base
+    if isinstance(tensor.storage_offset(), torch.SymInt):
+        _lower_offsets()
     if base is not None:
         torch.ops.hotforge.touch(base)
     torch.ops.hotforge.touch(tensor)

@@ -81,7 +81,7 @@ class Values {
     for (std::size_t i = 0; i < values.size(); ++i) {
       const Parameter& p = parameter(i);
       if (!is_given(i)) continue;
-      if (!is_tensor(p.kind)) {
+      if (!custom::is_tensor(p.kind)) {
         values[i] = p.fixed_dtype == DType::f32
                         ? Kernel::Value(convert<double>(p.name, objects_[i], "a number"))
                         : Kernel::Value(convert<std::int64_t>(p.name, objects_[i], "a whole number"));

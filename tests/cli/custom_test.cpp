@@ -31,8 +31,9 @@ TEST_F(Custom, TheExamplesCompileForEachTargetWithNoSpill) {
     const Environment no_gpu{{"FAKE_CUDA_GPUS", ""}};
     EXPECT_EQ(json("prewarm" + input, no_gpu)["compiled"], 2);
     EXPECT_EQ(run("cache covers" + input, no_gpu).status, 0);
-    for (const Json& item : json("inspect --emit resources" + input, no_gpu).at("cases"))
-      EXPECT_EQ(item.at("resources").at(0).at("stack_bytes"), 0) << item;
+    const Json cases = json("inspect --emit resources" + input, no_gpu).at("cases");
+    ASSERT_EQ(cases.size(), 2);
+    for (const Json& item : cases) EXPECT_EQ(item.at("resources").at(0).at("stack_bytes"), 0) << item;
   }
 }
 

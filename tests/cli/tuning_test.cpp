@@ -93,6 +93,8 @@ TEST_F(Tuning, SurvivesWrongFaultingAndHangingCandidates) {
   const std::string alone = input_ + " --cache '' --shipped shipped.db";
   EXPECT_THAT(run("inspect --emit trials" + alone, without_nvrtc()).out,
               AllOf(HasSubstr("(tuned)"), ::testing::ContainsRegex("winner +40.00"), HasSubstr("it hung")));
+  EXPECT_THAT(run("inspect --emit trials --svg" + alone, without_nvrtc()).out,
+              AllOf(HasSubstr("40.00 us, winner"), HasSubstr("failed: it hung")));
   const Json measured = json("bench" + alone, {{"HOTFORGE_MODE", "frozen"}})["cases"][0];
   EXPECT_EQ(measured["config"], candidates_[3].text());
   EXPECT_EQ(measured["origin"], "tuned");

@@ -1,4 +1,5 @@
 // What a call launches, and what it refuses.
+#include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
 
 #include "driver/context.h"
@@ -194,7 +195,7 @@ TEST_F(Calls, TheFirstMayComeInACapture) {
   const driver::ContextScope entered(driver::Context::for_device(0));
   const driver::OwnedStream stream;
   const driver::Graph graph(stream.get(), [&] {
-    Kernel(scale_spec())({matrix(), matrix()}, stream.get(), {.runtime = &tuning});
+    Kernel{scale_spec()}({matrix(), matrix()}, stream.get(), {.runtime = &tuning});
   });
   EXPECT_EQ(last_launch().stream, stream.get());
   EXPECT_EQ(tuning.counters().tunings, 0);

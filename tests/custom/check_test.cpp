@@ -1,4 +1,5 @@
 // The inputs that a search makes, and its verdicts.
+#include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
 
 #include <cmath>
@@ -63,7 +64,7 @@ TEST_F(Checks, TheFastestRightConfigWinsAndNoneSeesTheCallersTensors) {
   EXPECT_EQ(references, 2);
   EXPECT_THAT(error_of(ErrorKind::unavailable,
                        [&] {
-                         Kernel(spec_)({x_, out_}, nullptr, {Config("threads=64"), &tuning_});
+                         Kernel{spec_}({x_, out_}, nullptr, {Config("threads=64"), &tuning_});
                        }),
               HasSubstr("memory just before out was written"));
 }

@@ -1,5 +1,6 @@
 // Sources, their includes, and what the compiler says about them.
 #include <fmt/core.h>
+#include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
 
 #include <nlohmann/json.hpp>

@@ -1,6 +1,8 @@
 // Declarations, and their JSON.
+#include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -84,11 +86,12 @@ RC_GTEST_PROP(Spec, SurvivesAWorkloadUnchanged, ()) {
   RC_ASSERT(custom::spec_text(Kernel(again, "scale")) == custom::spec_text(kernel));
 }
 
-RC_GTEST_PROP(Spec, EachEditIsAnotherVariantButTheBudgetIsNot, ()) {
+RC_GTEST_PROP(Spec, EachEditIsAnotherVariantButABudgetOrASpellingIsNot, ()) {
   std::vector<bool> chosen = some_edits();
   Spec spec = edited(chosen);
   const std::string variant = problem_of(spec)->variant();
   spec.budget_seconds = 5;
+  spec.arguments[3].dtype = "float32";
   RC_ASSERT(problem_of(spec)->variant() == variant);
   chosen[*rc::gen::inRange<std::size_t>(0, chosen.size())].flip();
   RC_ASSERT(problem_of(edited(chosen))->variant() != variant);
@@ -115,7 +118,7 @@ RC_GTEST_PROP(Spec, AnyValueAnywhereInACaseIsReadOrRefused, ()) {
 
 TEST(Spec, TheTextsThatCachesHoldDoNotChange) {
   const auto problem = problem_of(scale_spec());
-  EXPECT_EQ(problem->variant(), "scale 0000000000000000 T=bf16 N=64");
+  EXPECT_EQ(problem->variant(), "scale 747955b653c7f521 T=bf16 N=64");
   EXPECT_EQ(problem->bucket().text(), "rows=16");
   EXPECT_EQ(problem->select(known_gpu("h100"), {}).candidates.front().text(), "family=scale threads=128");
 }
@@ -141,6 +144,7 @@ TEST(Spec, AMistakeIsRefusedByName) {
       {[](Spec& s) { s.arguments[1].kind = Kind::input; }, "no argument is an output"},
       {[](Spec& s) { s.arguments[2].dtype = "fp32"; }, "argument rows: dtype is fp32"},
       {[](Spec& s) { s.arguments[2].default_value = 3; }, "drop its default"},
+      {[](Spec& s) { s.arguments[3].default_value = HUGE_VAL; }, "default is inf"},
       {[](Spec& s) { s.arguments[3].dtype = "bf16"; }, "argument factor: dtype is bf16"},
       {[](Spec& s) { s.arguments.push_back(s.arguments[2]); }, "rows is used for two things"},
       {[](Spec& s) { s.arguments.resize(33); }, "33 arguments; the limit is 32"},

@@ -47,9 +47,7 @@ def test_a_declaration_takes_ranges_and_other_libraries_values():
     kernel = declare(settings={"A": range(1, 3), "B": numpy.array([4, 2]), "C": (True, False)})
     (case,) = json.loads(kernel.workload({}).text())["cases"]
     assert case["kernel"]["settings"] == {"A": [1, 2], "B": [4, 2], "C": [1, 0]}
-    assert case["kernel"]["arguments"] == [
-        {"name": "out", "kind": "output", "dtype": "bfloat16", "shape": [4]}
-    ]
+    assert case["kernel"]["arguments"] == [{"name": "out", "kind": "output", "dtype": "bf16", "shape": [4]}]
 
 
 @pytest.mark.parametrize(
@@ -149,14 +147,14 @@ def traced(stand_in, monkeypatch):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_graph_allocates_outputs_and_orders_writes(traced, backend):
     def layer(x, pool, weight):
-        out = own.rms_norm(x, pool[1], weight=weight, eps=0.5, config={"THREADS": 128})
+        out = own.rms_norm(x, pool[1], weight=weight, eps=0.25, config={"THREADS": 128})
         return out + pool[1]
 
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
     for rows in (2, 3, 5):
         x, pool, weight = torch.randn(rows, 8), torch.randn(2, rows, 8), torch.randn(8)
         total = pool[1] + x
-        torch.testing.assert_close(compiled(x, pool, weight), total * weight + 0.5 + total)
+        torch.testing.assert_close(compiled(x, pool, weight), total * weight + 0.25 + total)
         assert torch.equal(pool[1], total)
     assert [call["config"] for call in traced] == ["THREADS=128"] * 3
 
