@@ -79,14 +79,13 @@ bool run(const hotforge::Workload& workload) {
   const hotforge::Kernel rms_norm(workload, "rms_norm");
   const std::vector<hotforge::Kernel::Value> values{x.tensor(), y.tensor(), weight.first_row(), out.tensor()};
   rms_norm(values);
-  return report(rms_norm.prepare(values), out,
-                [&](std::int64_t row, std::int64_t column) {
-                  const auto sum = [&](std::int64_t k) { return x.at(row, k) + y.at(row, k); };
-                  double squares = 0;
-                  for (std::int64_t k = 0; k < kSize; ++k) squares += sum(k) * sum(k);
-                  return weight.at(0, column) * sum(column) / std::sqrt(squares / kSize);
-                }) &&
-         right;
+  const bool normed = report(rms_norm.prepare(values), out, [&](std::int64_t row, std::int64_t column) {
+    const auto sum = [&](std::int64_t k) { return x.at(row, k) + y.at(row, k); };
+    double squares = 0;
+    for (std::int64_t k = 0; k < kSize; ++k) squares += sum(k) * sum(k);
+    return weight.at(0, column) * sum(column) / std::sqrt(squares / kSize);
+  });
+  return right && normed;
 }
 
 }  // namespace

@@ -63,9 +63,7 @@ class Binder {
       : d_(definition), values_(values), call_(call) {
     call.definition = &definition;
     if (values.size() > d_.passed.size()) {
-      std::vector<std::string_view> names;
-      for (const int index : d_.passed) names.push_back(d_.parameters[index].name);
-      refuse("{} is given {} values; pass {}", d_.spec.name, values.size(), fmt::join(names, ", "));
+      refuse("{} is given {} values; pass {}", d_.spec.name, values.size(), d_.passed_names);
     }
   }
 

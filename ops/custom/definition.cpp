@@ -310,6 +310,7 @@ class Resolver {
       if (p.default_value) std::ignore = bits_of(d_.numbers[p.number], *p.default_value);
     }
     p.position = static_cast<int>(d_.passed.size());
+    d_.passed_names += (d_.passed.empty() ? "" : ", ") + p.name;
     d_.passed.push_back(static_cast<int>(&p - d_.parameters.data()));
   }
 

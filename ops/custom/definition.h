@@ -86,6 +86,8 @@ struct Definition : std::enable_shared_from_this<Definition> {
   std::vector<Parameter> parameters;
   /// The parameters that a call passes.
   std::vector<int> passed;
+  /// "x, out, eps"
+  std::string passed_names;
   std::vector<std::string> types;
   std::vector<Number> numbers;
   std::vector<int> constants;

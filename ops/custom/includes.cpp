@@ -55,7 +55,7 @@ std::string replace_includes(std::string_view text,
                                                       : npos;
     if (close != npos) {
       include.name = rest.substr(1, close - 1);
-      include.text = {include.text.data(), rest.data() + close + 1};
+      include.text = line.substr(word, line.size() - rest.size() + close + 1 - word);
     }
     result.append(line.substr(0, word))
         .append(replace(include))

@@ -256,7 +256,7 @@ class CustomInputs final : public TestInputs {
 
   [[nodiscard]] Verdict compare(const Operand& operand) const {
     const Parameter& p = *operand.parameter;
-    const Verdict guards = data_.check_guards(p.name, operand.sets.front());
+    Verdict guards = data_.check_guards(p.name, operand.sets.front());
     if (!guards.ok || !operand.after) return guards;
     const u64 worst = summarise(compare_, operand).worst;
     const float share = test_data::share_in(worst);

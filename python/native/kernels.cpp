@@ -62,10 +62,8 @@ class Values {
   }
 
   [[noreturn]] void refuse_arguments(std::string_view given) const {
-    std::vector<std::string_view> names;
-    for (const int index : d_.passed) names.push_back(d_.parameters[index].name);
     const std::string message = fmt::format("{} is given {}; pass {}, once each", d_.spec.name,
-                                            detail::printable(given), fmt::join(names, ", "));
+                                            detail::printable(given), d_.passed_names);
     throw nb::type_error(message.c_str());
   }
 

@@ -1,21 +1,18 @@
 // What a user's kernel gets for <stdint.h> and <cstdint>, which NVRTC lacks.
 #pragma once
 
-#define HF_INTEGERS(bits, type)      \
-  using int##bits##_t = signed type; \
-  using uint##bits##_t = unsigned type;
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+using intptr_t = long;
+using uintptr_t = unsigned long;
 
-#define HF_ALL_INTEGERS  \
-  HF_INTEGERS(8, char)   \
-  HF_INTEGERS(16, short) \
-  HF_INTEGERS(32, int)   \
-  HF_INTEGERS(64, long)  \
-  HF_INTEGERS(ptr, long)
-
-HF_ALL_INTEGERS
-namespace std {
-HF_ALL_INTEGERS
+namespace std {  // NOLINT(bugprone-std-namespace-modification): this is the library.
+using ::int8_t, ::uint8_t, ::int16_t, ::uint16_t, ::int32_t, ::uint32_t, ::int64_t, ::uint64_t, ::intptr_t,
+    ::uintptr_t;  // NOLINT(misc-unused-using-decls)
 }
-
-#undef HF_ALL_INTEGERS
-#undef HF_INTEGERS

@@ -97,6 +97,12 @@ def test_every_family_compiles_with_no_spill_or_note(release, target):
     assert [kernel for kernel in kernels if kernel["spill_bytes"] or kernel["serialised"]] == []
 
 
+@pytest.mark.parametrize("release", ["12.3", "newest"])
+def test_users_kernels_compile_and_launch_with_their_references(release):
+    workload = ROOT / "examples/custom_kernel/workload.json"
+    assert report("bench", workload, HOTFORGE_NVRTC=libraries(release))["ok"]
+
+
 @pytest.mark.parametrize(("cuda", "major"), [(12040, "12"), (12080, "12"), (13000, "13"), (14000, "13")])
 def test_the_driver_chooses_the_release(cuda, major):
     machine = {"VIRTUAL_ENV": environment_with("env", "12.8", "newest"), "FAKE_CUDA_VERSION": cuda}
