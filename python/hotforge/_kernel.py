@@ -92,8 +92,8 @@ class Kernel:
         launch = Kernel.launch(
             entry or name, grid=grid, block=block, cluster=cluster, shared_bytes=shared_bytes
         )
-        spec = {"name": name, "source": source, "headers": headers, "arguments": arguments, "launch": launch}
-        spec |= {"constants": constants, "settings": settings, "sizes": sizes}
+        spec: Part = {"name": name, "source": source, "headers": headers, "arguments": arguments}
+        spec |= {"constants": constants, "settings": settings, "sizes": sizes, "launch": launch}
         text = _json({**spec, "reference": reference, "setup": setup, "budget": budget})
         self._hold(name, _native.Kernel(text, file, include_dirs))
 

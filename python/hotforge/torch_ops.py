@@ -242,8 +242,8 @@ def _run_kernel(
 
 # `kernel` is the whole of it, as JSON, so a graph runs in any process. `names` are those of the four lists.
 _library.define(
-    "custom(str kernel, str[] names, Tensor[] inputs, Tensor(a!)[] written, SymInt[] integers, float[] floats,"
-    " str? config=None, str? runtime=None) -> ()",
+    "custom(str kernel, str[] names, Tensor[] inputs, Tensor(a!)[] written, SymInt[] integers,"
+    " float[] floats, str? config=None, str? runtime=None) -> ()",
     tags=(torch.Tag.needs_exact_strides,),
 )
 _library.impl("custom", _run_kernel, "CompositeExplicitAutograd")
@@ -255,42 +255,33 @@ KernelParameter = tuple[str, str, str, tuple[int | str, ...], float | None]
 
 def _allocate_outputs(parameters: tuple[KernelParameter, ...], given: dict[str, Any]) -> None:
     """Adds what an eager call would allocate."""
-    tensors = [
-        (dtype, shape, given[name]) for name, _, dtype, shape, _ in parameters if shape and name in given
-    ]
-    known = {name: given[name] for name, _, _, shape, _ in parameters if not shape and name in given}
-    for dtype, shape, tensor in tensors:
-        known = {dtype: tensor.dtype, **dict(zip(shape, tensor.shape, strict=False)), **known}
-    for name, kind, dtype, shape, _ in parameters:
-        if name in given:
-            continue
-        needed = [each for each in (dtype, *shape) if isinstance(each, str) and each not in known]
-        needed = [each for each in needed if each != dtype or dtype[0].isupper()]
-        if kind not in ("output", "scratch") or needed or not tensors:
+    known: dict[Any, Any] = dict(given)
+    tensors = []
+    for name, _, dtype, shape, _ in parameters:
+        known.update({size: size for size in shape if isinstance(size, int)})
+        if shape and not dtype[0].isupper():
+            known[dtype] = getattr(torch, dtype)
+        if shape and name in given:
+            tensors.append(given[name])
+            for key, value in zip((dtype, *shape), (given[name].dtype, *given[name].shape), strict=False):
+                known.setdefault(key, value)
+    for name, kind, dtype, shape, _ in [each for each in parameters if each[0] not in given]:
+        if kind not in ("output", "scratch") or not tensors or any([k not in known for k in (dtype, *shape)]):
             raise InvalidArgumentError(f"{name} is absent; pass it")
-        sizes = [known[each] if isinstance(each, str) else each for each in shape]
-        own = known[dtype] if dtype[0].isupper() else getattr(torch, dtype)
-        given[name] = tensors[0][2].new_empty(sizes, dtype=own)
+        given[name] = tensors[0].new_empty([known[size] for size in shape], dtype=known[dtype])
 
 
 def trace_kernel(
     text: str, parameters: tuple[KernelParameter, ...], values: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     """Stands for a call of a user's kernel."""
-    names = [each[0] for each in parameters]
-    unknown = [
-        name for name in keywords if name not in (*names[len(values) :], "stream", "config", "runtime")
-    ]
-    if unknown or len(values) > len(names):
-        raise TypeError(
-            f"the kernel is given other arguments than it takes; pass {', '.join(names)}, once each"
-        )
+    names, extras = [each[0] for each in parameters], ["stream", "config", "runtime"]
+    if len(values) > len(names) or any([name not in names[len(values) :] + extras for name in keywords]):
+        raise TypeError(f"the kernel is given other arguments; pass {', '.join(names)}, once each")
     given = {name: default for name, _, _, _, default in parameters if default is not None}
     passed = {**dict(zip(names, values, strict=False)), **keywords}
     given.update({name: value for name, value in passed.items() if value is not None})
-    options: dict[str, Any] = {}
-    for name in [each for each in ("stream", "config", "runtime") if each in given]:
-        options.update(_encode(name, name, given[name]))
+    options = {name: _encode(name, name, given[name])[name] for name in extras if name in given}
     for name, kind, _, shape, _ in parameters:
         if shape and name in given and not isinstance(given[name], torch.Tensor):
             raise TypeError(f"{name} is a {type(given[name]).__name__}; pass a tensor")
@@ -300,9 +291,8 @@ def trace_kernel(
 
     groups: dict[str, list[str]] = {"input": [], "written": [], "int": [], "float": []}
     for name, kind, dtype, shape, _ in parameters:
-        group = (
-            ("input" if kind == "input" else "written") if shape else "float" if dtype == "float32" else "int"
-        )
+        scalar = "float" if dtype == "float32" else "int"
+        group = "input" if kind == "input" else "written" if shape else scalar
         given.update(_encode(name, group, given[name]))
         groups[group].append(name)
     lists = [[given[name] for name in group] for group in groups.values()]

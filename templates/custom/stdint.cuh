@@ -12,7 +12,9 @@ using uint64_t = unsigned long;
 using intptr_t = long;
 using uintptr_t = unsigned long;
 
-namespace std {  // NOLINT(bugprone-std-namespace-modification): this is the library.
+// NOLINTBEGIN(bugprone-std-namespace-modification,misc-unused-using-decls): this is the library.
+namespace std {
 using ::int8_t, ::uint8_t, ::int16_t, ::uint16_t, ::int32_t, ::uint32_t, ::int64_t, ::uint64_t, ::intptr_t,
-    ::uintptr_t;  // NOLINT(misc-unused-using-decls)
+    ::uintptr_t;
 }
+// NOLINTEND(bugprone-std-namespace-modification,misc-unused-using-decls)

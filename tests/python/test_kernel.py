@@ -94,7 +94,8 @@ assert own.append(Tensor(1, dtype="int32"), Tensor(5, dtype="float32"), value=2)
 assert hotforge.counters().compiles == 2
 
 plan = own.rms_norm.prepare(x, residual, weight, config={"THREADS": 512})
-assert isinstance(plan, hotforge.Plan) and (plan.config, plan.origin) == ("family=rms_norm threads=512", "pinned")
+assert isinstance(plan, hotforge.Plan)
+assert (plan.config, plan.origin) == ("family=rms_norm threads=512", "pinned")
 assert plan.run(Tensor(9, 64), Tensor(9, 64), weight).shape == (9, 64) and ".entry" in plan.ptx()
 
 for error, words, call in [
@@ -105,7 +106,7 @@ for error, words, call in [
     (TypeError, "eps is .*pass a number", lambda: own.rms_norm(x, residual, weight, eps="1")),
     (TypeError, "weight is .*CUDA tensor", lambda: own.rms_norm(x, residual, 2)),
     (ValueError, "weight is absent", lambda: own.rms_norm(x, residual)),
-    (ValueError, r"weight is bf16 \\[32\\]; pass T=bf16 \\[N=64\\]", lambda: own.rms_norm(x, residual, Tensor(32))),
+    (ValueError, "weight is .*32.*; pass T=bf16 .N=64", lambda: own.rms_norm(x, residual, Tensor(32))),
 ]:
     with pytest.raises(error, match=words):
         call()
@@ -157,6 +158,25 @@ def test_a_graph_allocates_outputs_and_orders_writes(traced, backend):
         torch.testing.assert_close(compiled(x, pool, weight), total * weight + 0.25 + total)
         assert torch.equal(pool[1], total)
     assert [call["config"] for call in traced] == ["THREADS=128"] * 3
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_graph_passes_sizes_that_shape_its_outputs(stand_in, monkeypatch, backend):
+    def call(_, given):
+        given["out"].fill_(given.get("k", 7))
+
+    monkeypatch.setattr("hotforge.torch_ops._kernel", lambda text: SimpleNamespace(call=call))
+    x, out = Kernel.input("x", "T", ["n"]), Kernel.output("out", "int32", ["k", 2])
+    sized = declare(arguments=[x, out, Kernel.scalar("k")])
+    plain = declare(arguments=[x, Kernel.output("out", "T", ["n"])])
+    compiled = torch.compile(lambda x: (sized(x, k=len(x) - 1), plain(x)), fullgraph=True, backend=backend)
+    for n in (3, 5):
+        first, second = compiled(torch.zeros(n))
+        assert (first.dtype, first.tolist(), second.tolist()) == (
+            torch.int32,
+            [[n - 1] * 2] * (n - 1),
+            [7] * n,
+        )
 
 
 def test_an_exported_program_holds_the_whole_kernel(traced):
