@@ -120,7 +120,7 @@ TEST_F(Driver, LaunchesCarryTheirGridAndParameters) {
   EXPECT_THAT(launches[0].grid.blocks, ::testing::ElementsAre(5, 6, 7));
   EXPECT_EQ(launches[0].grid.threads, 96);
   EXPECT_EQ(launches[0].shared_bytes, 100'000);
-  EXPECT_EQ(launches[0].params.size(), sizeof pair);
+  EXPECT_EQ(launches[0].params.at(0).size(), sizeof pair);
   EXPECT_EQ(launches[0].params_as<Pair>().b, 4);
   EXPECT_FALSE(launches[0].grid.programmatic);
   EXPECT_EQ(launches[1].grid.cluster, 2);
