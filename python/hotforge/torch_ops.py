@@ -1,7 +1,7 @@
 """Importing this defines `torch.ops.hotforge.NAME` for each function that launches a kernel.
 
 An operator returns nothing, and writes tensors that the traced code allocated, so it needs no shape rule.
-A mask or a functor takes an argument for each of its parts.
+A mask or a functor takes an argument for each of its parts. Users' own kernels share the operator `custom`.
 """
 
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hotforge import _native
 from hotforge._dispatch import DEFAULTS, NATIVE, PARAMETERS
 from hotforge._errors import InvalidArgumentError
 from hotforge._libraries import float_name
@@ -77,6 +78,19 @@ _library.impl("touch", lambda tensor: None, "CompositeExplicitAutograd")
 torch.library.register_fake("hotforge::touch", lambda tensor: None, lib=_library)
 
 
+@functools.cache
+def _lower_offsets() -> None:
+    """Inductor takes a slice's offset for 0 if it depends on a dynamic size. This lowers it as a size is."""
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    def offset(_: object) -> object:
+        value = V.graph.current_node.meta["val"]
+        return value.node.expr if isinstance(value, torch.SymInt) else value
+
+    register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)(offset)
+
+
 def _hold_in_place(tensor: torch.Tensor) -> None:
     """Inductor misplaces a written slice, as K and V caches often are, unless it has been "written" before.
 
@@ -84,6 +98,8 @@ def _hold_in_place(tensor: torch.Tensor) -> None:
     tensor other strides while it keeps the slices' offsets.
     """
     base = getattr(tensor, "_inference_mode_base", None) if tensor._base is None else tensor._base
+    if isinstance(tensor.storage_offset(), torch.SymInt):
+        _lower_offsets()
     if base is not None:
         torch.ops.hotforge.touch(base)
     torch.ops.hotforge.touch(tensor)
@@ -205,3 +221,83 @@ def trace(function: str, values: tuple[Any, ...], before: torch.Tensor | None = 
     else:
         getattr(torch.ops.hotforge, f"check_{function}")(**arguments, before=before)
     return result
+
+
+@functools.cache
+def _kernel(text: str) -> _native.Kernel:
+    return _native.Kernel(text, None, [])
+
+
+def _run_kernel(
+    kernel: str,
+    names: list[str],
+    inputs: list[torch.Tensor],
+    written: list[torch.Tensor],
+    integers: list[int],
+    floats: list[float],
+    config: str | None = None,
+    runtime: str | None = None,
+) -> None:
+    values: dict[str, Any] = dict(zip(names, [*inputs, *written, *integers, *floats], strict=True))
+    _kernel(kernel).call((), values | {"config": config, "runtime": runtime and runtime_named(runtime)})
+
+
+# `kernel` is the whole of it, as JSON, so a graph runs in any process. `names` are those of the four lists.
+_library.define(
+    "custom(str kernel, str[] names, Tensor[] inputs, Tensor(a!)[] written, SymInt[] integers,"
+    " float[] floats, str? config=None, str? runtime=None) -> ()",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+_library.impl("custom", _run_kernel, "CompositeExplicitAutograd")
+torch.library.register_fake("hotforge::custom", lambda *_: None, lib=_library)
+
+# A name, a kind, a dtype as torch names it or a type variable, a shape, and a default.
+KernelParameter = tuple[str, str, str, tuple[int | str, ...], float | None]
+
+
+def _allocate_outputs(parameters: tuple[KernelParameter, ...], given: dict[str, Any]) -> None:
+    """Adds what an eager call would allocate."""
+    known: dict[Any, Any] = dict(given)
+    tensors = []
+    for name, _, dtype, shape, _ in parameters:
+        known.update({size: size for size in shape if isinstance(size, int)})
+        if shape and not dtype[0].isupper():
+            known[dtype] = getattr(torch, dtype)
+        if shape and name in given:
+            tensors.append(given[name])
+            for key, value in zip((dtype, *shape), (given[name].dtype, *given[name].shape), strict=False):
+                known.setdefault(key, value)
+    for name, kind, dtype, shape, _ in [each for each in parameters if each[0] not in given]:
+        if kind not in ("output", "scratch") or not tensors or any([k not in known for k in (dtype, *shape)]):
+            raise InvalidArgumentError(f"{name} is absent; pass it")
+        given[name] = tensors[0].new_empty([known[size] for size in shape], dtype=known[dtype])
+
+
+def trace_kernel(
+    text: str, parameters: tuple[KernelParameter, ...], values: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    """Stands for a call of a user's kernel."""
+    names, extras = [each[0] for each in parameters], ["stream", "config", "runtime"]
+    if len(values) > len(names) or any([name not in names[len(values) :] + extras for name in keywords]):
+        raise TypeError(f"the kernel is given other arguments; pass {', '.join(names)}, once each")
+    given = {name: default for name, _, _, _, default in parameters if default is not None}
+    passed = {**dict(zip(names, values, strict=False)), **keywords}
+    given.update({name: value for name, value in passed.items() if value is not None})
+    options = {name: _encode(name, name, given[name])[name] for name in extras if name in given}
+    for name, kind, _, shape, _ in parameters:
+        if shape and name in given and not isinstance(given[name], torch.Tensor):
+            raise TypeError(f"{name} is a {type(given[name]).__name__}; pass a tensor")
+        if shape and name in given and kind != "input":
+            torch.ops.hotforge.hold_in_place(given[name])
+    _allocate_outputs(parameters, given)
+
+    groups: dict[str, list[str]] = {"input": [], "written": [], "int": [], "float": []}
+    for name, kind, dtype, shape, _ in parameters:
+        scalar = "float" if dtype == "float32" else "int"
+        group = "input" if kind == "input" else "written" if shape else scalar
+        given.update(_encode(name, group, given[name]))
+        groups[group].append(name)
+    lists = [[given[name] for name in group] for group in groups.values()]
+    torch.ops.hotforge.custom(text, [name for group in groups.values() for name in group], *lists, **options)
+    results = [given[name] for name, kind, _, _, _ in parameters if kind == "output"]
+    return tuple(results) if len(results) > 1 else results[0] if results else None
