@@ -54,6 +54,7 @@ HF_FOR_ANY_TYPE(T __shfl_up_sync(unsigned lanes, T value, unsigned distance, int
 HF_FOR_ANY_TYPE(T __shfl_down_sync(unsigned lanes, T value, unsigned distance, int width = 32))
 HF_FOR_ANY_TYPE(T __shfl_xor_sync(unsigned lanes, T value, int bits, int width = 32))
 HF_FOR_ANY_TYPE(T __reduce_add_sync(unsigned lanes, T value))
+HF_FOR_ANY_TYPE(T __reduce_or_sync(unsigned lanes, T value))
 HF_FOR_ANY_TYPE(T __reduce_min_sync(unsigned lanes, T value))
 HF_FOR_ANY_TYPE(T __reduce_max_sync(unsigned lanes, T value))
 HF_FOR_ANY_TYPE(T __ldg(const T* from))

@@ -6,7 +6,7 @@ import pytest
 import hotforge
 
 torch = pytest.importorskip("torch")
-from latent_cases import Case, Instance, int32  # noqa: E402
+from latent_cases import Case, Instance, int32
 
 FAMILIES = ("wgmma", "mma", "naive")
 UNEVEN = [(1, 3001), (2, 1), (0, 70), (3, 64), (1, 0), (5, 777)]

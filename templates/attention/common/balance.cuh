@@ -68,7 +68,7 @@ struct Limit {
 
   /// The parts of a work tile of up to kMaxParts times that, with no division.
   HF_INLINE u32 ceiling(int length) const {
-    const auto near = static_cast<u32>(static_cast<float>(length) * inverse + 0.5F);
+    const auto near = static_cast<u32>(rintf(static_cast<float>(length) * inverse));
     return near + (near * tiles < static_cast<u32>(length) ? 1 : 0);
   }
 };
