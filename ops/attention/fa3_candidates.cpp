@@ -31,7 +31,8 @@ struct Profile {
     const bool alike = !paged && sizes.batch <= 32 && sizes.queries > kDecodeQueries &&
                        sizes.total_queries == sizes.batch * sizes.queries;
     const bool uneven = sizes.batch > 1 && !alike;
-    cuts = !problem.variant.batch_invariant && keys >= 1024 && (uneven || waves <= 4);
+    cuts = !problem.variant.batch_invariant && keys >= 1024 &&
+           (uneven || waves <= (keys >= 4 * sizes.queries ? 8 : 4));
     balances = uneven || cuts || sliced || problem.variant.batch_invariant;
     for (const Mask::Node& node : problem.mask.nodes()) {
       using enum Mask::Kind;

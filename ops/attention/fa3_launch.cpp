@@ -1,5 +1,6 @@
 // The FA3 family's launch.
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "driver/tensor_map.h"
@@ -96,14 +97,19 @@ class Fa3Launch {
   // Whatever the lengths are. That saves the second launch.
   [[nodiscard]] bool needs_no_cuts(const Call& call) const {
     const Sizes& sizes = call.sizes;
-    if (sizes.partitions != 0 || call.args.q_lengths) return false;
-    const double queries = static_cast<double>(sizes.total_queries) / static_cast<double>(sizes.batch);
-    const double waves = queries * call.variant.heads / settings_.bm / resident_;
-    // Each sequence alone fills the GPU; or the queries' own keys make a block's share longer than any work
-    // tile.
-    return (sizes.total_queries == sizes.batch * sizes.queries && waves >= 0.9) ||
-           (sizes.span == 0 &&
-            waves * static_cast<double>(sizes.total_queries) / 2 >= static_cast<double>(sizes.keys));
+    const AttentionArgs& args = call.args;
+    if (sizes.partitions != 0 || args.q_lengths) return false;
+    const auto total = static_cast<double>(sizes.total_queries);
+    const double waves = total * call.variant.heads / settings_.bm / resident_;
+    const double waves_each = waves / static_cast<double>(sizes.batch);
+    // Each sequence alone fills the GPU, and the last wave is nearly full.
+    if (sizes.total_queries == sizes.batch * sizes.queries && waves_each >= 0.9 &&
+        std::ceil(waves) < 1.1 * waves)
+      return true;
+    // Or the queries' own keys make a block's share longer than any work tile.
+    const bool causal =
+        reach_of(args.mask).right == 0 && sizes.span == 0 && !args.top_left && !args.new_key_offsets;
+    return causal && waves_each * total / 2 >= static_cast<double>(sizes.keys);
   }
 
   [[nodiscard]] u32 parts_of(const Call& call, u32 work_tiles) const {

@@ -10,11 +10,17 @@ namespace {
 constexpr const char* kCombineEntry = "latent_combine";
 constexpr int kLargestTeam = 8;
 
-// As many blocks as every sequence has rows for.
+// As many blocks as every sequence has rows for. Beside long prompts it is at least two, which share enough
+// of their reads to keep the tensor cores busy; half of the blocks can still fill the memory bus for
+// decoding.
 int team_size(const Call& call, const Blocks& blocks) {
-  const bool even = call.tokens == call.sizes.batch * call.sizes.queries;
-  const auto needed =
-      ceil_div<std::int64_t>((even ? call.sizes.queries : 1) * call.variant.heads, blocks.tiling.rows);
+  const auto blocks_for = [&](std::int64_t queries) {
+    return ceil_div<std::int64_t>(queries * call.variant.heads, blocks.tiling.rows);
+  };
+  const std::int64_t mean = call.tokens / std::max<std::int64_t>(call.sizes.batch, 1);
+  const std::int64_t needed = call.tokens == call.sizes.batch * call.sizes.queries
+                                  ? blocks_for(call.sizes.queries)
+                                  : std::max(blocks_for(1), std::min<std::int64_t>(blocks_for(mean), 2));
   const auto turns = ceil_div<std::int64_t>(needed, std::min(kLargestTeam, blocks.count));
   return static_cast<int>(ceil_div(needed, turns));
 }

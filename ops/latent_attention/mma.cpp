@@ -25,7 +25,8 @@ std::string flaw(const LatentProblem& problem, const Gpu& gpu, const Config& con
 std::vector<Config> candidates(const LatentProblem& problem, const Gpu& gpu, const Config& pins) {
   const int bm = problem.sizes.queries * problem.variant.heads > 16 ? 32 : 16;
   // It is a rival to wgmma only on few rows, and only where tuning may change the bits.
-  if (gpu.arch == 90 && pins.empty() && (bm > 16 || problem.variant.batch_invariant)) return {};
+  const bool asked_for = pins.find("family") || pins.find("bm") || pins.find("blocks");
+  if (gpu.arch == 90 && (problem.variant.batch_invariant ? !asked_for : bm > 16 && pins.empty())) return {};
   std::vector<Config> configs;
   for (const char* ring : {"stages=2 blocks=2", "stages=4", "stages=3", "stages=2"})
     configs.push_back(overlaid(defaults_of(kSettings).set("bm", bm), Config(ring)));

@@ -51,6 +51,24 @@ TEST_F(AttentionLaunch, AFallToTheNaiveKernelWarnsOnceAndThePlanSaysWhy) {
   EXPECT_THAT(plan.rejections().back().reason, HasSubstr("depth 13"));
 }
 
+TEST_F(AttentionLaunch, OnlyAChunkThatFillsItsLastWaveGoesUncut) {
+  const auto last_launch = [&](int queries) {
+    // Every token and key has the same memory.
+    const auto rows = [&](std::int64_t count, std::int64_t heads) {
+      return Tensor(on_device(0, DType::f16, {1}).data, DType::f16, {1, count, heads, 16}, {0, 0, 16, 1});
+    };
+    const Tensor kv = rows(65536, 8);
+    flash_attention(
+        {rows(queries, 32), kv, kv, on_device(0, DType::f16, {1, queries, 32, 16}), Mask::causal()}, nullptr,
+        {.runtime = &runtime_, .pins = Config("bm=128")});
+    return fake::record().launches.back().name;
+  };
+  // These have 32, 128 and 136 work tiles, for 132 SMs.
+  EXPECT_EQ(last_launch(128), "attention_fa3_combine");
+  EXPECT_EQ(last_launch(512), "attention_fa3");
+  EXPECT_EQ(last_launch(544), "attention_fa3_combine");
+}
+
 TEST_F(AttentionLaunch, MhaSm90NeverFallsBack) {
   EXPECT_THAT(refusal([&] { mha_sm90(args_of(300, 300, 13), nullptr, options_); }),
               HasSubstr("fa3: depth 13"));

@@ -84,6 +84,12 @@ def test_a_batch_of_equal_queries_needs_no_offsets(family):
     instance.check(hotforge.latent_attention(**keywords, out_dtype=torch.float32, config=family))
 
 
+@pytest.mark.parametrize("filler", [0, -1, 3])
+def test_offsets_may_be_padded(family, filler):
+    instance = Instance(Case([(1, 300), (2, 70), (0, 0), (0, 0)], padding=(0, 2)))
+    instance.check(*run(instance, family, q_offsets=int32([0, 1, 3, filler, filler])))
+
+
 def test_a_token_keeps_its_bits_in_any_batch(family):
     instance = Instance(Case([(3, 5000), *UNEVEN], sinks=True))
     whole = run(instance, family, batch_invariant=True)

@@ -1,13 +1,17 @@
 """The parts of the engines' plugins that need no engine. tests/engines/ has the rest."""
 
+import logging
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import hotforge
 from hotforge.engines.cases import Limits, batch_cases, mask_keys
+from hotforge.engines.takeover import Takeover
 from hotforge_plugin import PARTS, enabled_parts
 
 
@@ -69,3 +73,23 @@ def test_cases_parse_and_lie_within_the_limits_that_the_first_states(seed):
         assert 1 <= count <= sequences
         assert count * queries <= tokens
         assert 1 <= queries <= length <= case.get("max_keys", length) <= keys
+
+
+def test_graphs_share_a_workspace_though_they_are_captured_on_another_stream(monkeypatch):
+    now = SimpleNamespace(cuda_stream=1, capturing=False)
+    monkeypatch.setattr("torch.cuda.current_stream", lambda device: now)
+    monkeypatch.setattr("torch.cuda.is_current_stream_capturing", lambda: now.capturing)
+    monkeypatch.setattr("torch.cuda.synchronize", lambda device: None)
+    report = SimpleNamespace(workspace_bytes=1 << 16, kernels=1, compiled=0)
+    monkeypatch.setattr("hotforge.preload", lambda workload, device: report)
+    takeover = Takeover(torch.device("cpu"), logging.getLogger())
+    takeover.offer("layer", "linear", [{"op": "fp4_gemv"}])
+    takeover.prepare()
+    eager = takeover.stream_workspace()
+
+    now.cuda_stream, now.capturing = 2, True
+    captured = takeover.stream_workspace()
+    assert len(captured) == 1 << 16 and captured is not eager
+    assert takeover.stream_workspace() is captured
+    now.cuda_stream = 3
+    assert takeover.stream_workspace() is None

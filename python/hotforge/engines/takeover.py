@@ -50,6 +50,7 @@ class Takeover:
         # For all calls and graphs, since an engine runs its attention layers one after another.
         self.workspace: torch.Tensor | None = None
         self._by_stream: dict[int, torch.Tensor] = {}
+        self._spares: list[torch.Tensor] = []
         self._outgrown: list[torch.Tensor | None] = []
         self._workspace_bytes = self._wanted_bytes = 0
         self._logger = logger
@@ -93,7 +94,7 @@ class Takeover:
         if self._wanted_bytes > self._workspace_bytes:
             # A graph may hold the old ones' addresses.
             self._outgrown += [self.workspace, *self._by_stream.values()]
-            self._workspace_bytes, self._by_stream = self._wanted_bytes, {}
+            self._workspace_bytes, self._by_stream, self._spares = self._wanted_bytes, {}, []
             self.workspace = self._new_workspace()
             # The engine may make its first call on another stream.
             torch.cuda.synchronize(self.device)
@@ -101,12 +102,13 @@ class Takeover:
     def stream_workspace(self) -> torch.Tensor | None:
         """For layers that an engine may run side by side. None leaves a call to the runtime's scratch."""
         stream = torch.cuda.current_stream(self.device).cuda_stream
-        if (
-            stream not in self._by_stream
-            and self._workspace_bytes
-            and not torch.cuda.is_current_stream_capturing()
-        ):
-            self._by_stream[stream] = self._new_workspace()
+        if stream not in self._by_stream and self._workspace_bytes:
+            if not torch.cuda.is_current_stream_capturing():
+                self._by_stream[stream] = self._new_workspace()
+                # An engine may warm up on one stream and capture on another, where none can be made.
+                self._spares = self._spares or [self._new_workspace()]
+            elif self._spares:
+                self._by_stream[stream] = self._spares.pop()
         return self._by_stream.get(stream)
 
     def _new_workspace(self) -> torch.Tensor:

@@ -117,7 +117,13 @@ HF_INLINE Sequence sequence_of(const Params& p, int index) {
   const auto tokens = static_cast<int>(p.tokens.value);
   if (p.q_offsets == nullptr) return {index, 0, tokens, keys(index, 0)};
   const int batch = p.sequences - 2;
-  const int begin = index <= batch ? bounded(p.q_offsets[index], tokens) : 0;
+  int begin = index <= batch ? bounded(p.q_offsets[index], tokens) : 0;
+  // Callers pad offsets with 0 or -1 too, so the batch ends where they last rose.
+  for (int i = batch - 1; index == batch && begin < tokens && i >= 0; --i) {
+    const int earlier = bounded(p.q_offsets[i], tokens);
+    if (earlier < begin) break;
+    begin = earlier;
+  }
   const int end = index == batch ? tokens : bounded(p.q_offsets[index < batch ? index + 1 : 0], tokens);
   // Ragged Q has no stride for `outer`.
   return {index, begin, most(end - begin, 0), index < batch ? keys(index, 0) : 0};

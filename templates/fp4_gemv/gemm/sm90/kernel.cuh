@@ -92,6 +92,7 @@ struct Kernel : LaunchBounds<kSettings.threads(), 1> {
         }
       }
     }
+    ptx::finish_copies();
     // A block must outlast its peer's arrivals on its barriers.
     if constexpr (kCluster > 1) {
       for (int i = 0; i < kSettings.stages; ++i, ring.advance()) empty(ring.stage()).wait(ring.phase() ^ 1);
