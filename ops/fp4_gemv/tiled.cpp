@@ -35,11 +35,12 @@ gemm::Tiling tiling_of(const Gpu& gpu, const Settings& s) {
 }
 
 std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& config) {
-  constexpr int kBookkeeping = 56;
+  // The registers besides sums and fragments. The compiler spends more on them for Blackwell.
+  const int bookkeeping = gpu.arch >= 100 ? 96 : 56;
   const Settings s = settings_of(config);
   if (std::string reason = shared_memory_flaw(gpu, s.shared_bytes(), s.blocks); !reason.empty())
     return reason;
-  return register_flaw(kBookkeeping + s.warp_rows / gemm::kStripRows * (s.bm / 2 + 16),
+  return register_flaw(bookkeeping + s.warp_rows / gemm::kStripRows * (s.bm / 2 + 16),
                        std::min(255, 65536 / (s.threads() * s.blocks) / 8 * 8));
 }
 

@@ -60,7 +60,7 @@ TEST_F(AttentionLaunch, OnlyAChunkThatFillsItsLastWaveGoesUncut) {
     const Tensor kv = rows(65536, 8);
     flash_attention(
         {rows(queries, 32), kv, kv, on_device(0, DType::f16, {1, queries, 32, 16}), Mask::causal()}, nullptr,
-        {.runtime = &runtime_, .pins = Config("bm=128")});
+        {.pins = Config("bm=128"), .runtime = &runtime_});
     return fake::record().launches.back().name;
   };
   // These have 32, 128 and 136 work tiles, for 132 SMs.

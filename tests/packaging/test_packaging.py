@@ -116,9 +116,10 @@ def test_find_package():
     check_consumer(f"-DCMAKE_PREFIX_PATH={prefix}")
     assert "nvrtc" in run(prefix / "bin/hotforge", "info").lower()
 
-    # Every exported name is hotforge's own, and is declared in an installed header, but for the four through
-    # which the Python module reaches every operation.
+    # Every exported name is hotforge's own, and is declared in an installed header, but for those through
+    # which the Python module reaches every operation and users' kernels.
     bindings = {"operations", "Operation::check_overlap", "detail::find_plan", "detail::prepare"}
+    bindings |= {"custom::parse_spec", "custom::spec_text", "custom::form_of_absent"}
     (library,) = prefix.glob("lib*/**/libhotforge.so")
     declared = set(
         re.findall(r"\w+", "".join(each.read_text() for each in prefix.glob("include/hotforge/*")))
