@@ -27,6 +27,12 @@ inline void expect_indices(std::string_view name, const Tensor& tensor, std::int
   expect_rows(name, tensor);
 }
 
+/// Checks offsets that decide the batch size, and returns it.
+inline std::int64_t batch_of_offsets(std::string_view name, const Tensor& offsets) {
+  expect_indices(name, offsets, std::max<std::int64_t>(offsets.shape[0], 1), "[B + 1]");
+  return offsets.shape[0] - 1;
+}
+
 inline const u32* indices(const Tensor& tensor) {
   return tensor ? static_cast<const u32*>(tensor.data) : nullptr;
 }

@@ -21,9 +21,7 @@ std::int64_t check_queries(const AttentionArgs& args) {
   if (args.q_offsets) {
     expect("q", q, {DType::bf16, DType::f16, DType::f32, DType::e4m3}, {kAnySize, kAnySize, kAnySize},
            "[total, H, D] (as q_offsets is given)");
-    expect_indices("q_offsets", args.q_offsets, std::max<std::int64_t>(args.q_offsets.shape[0], 1),
-                   "[B + 1]");
-    batch = args.q_offsets.shape[0] - 1;
+    batch = batch_of_offsets("q_offsets", args.q_offsets);
   } else {
     expect("q", q, {DType::bf16, DType::f16, DType::f32, DType::e4m3},
            {kAnySize, kAnySize, kAnySize, kAnySize}, "[B, Sq, H, D] (or give q_offsets)");

@@ -46,7 +46,7 @@ std::string flaw(const AttentionProblem& problem, const Gpu& gpu, const Config& 
   if (2 * s.early_exponentials > s.bn)
     return fmt::format("overlap is {}; use at most half of bn, {}", s.early_exponentials, s.bn);
   if (v.e4m3_kv() && s.swizzle != 128) return "an e4m3 cache needs swizzle=128";
-  if (v.slice_depth() != v.value_depth && (s.scheduler != Scheduler::balanced || !direct))
+  if (v.sliced() && (s.scheduler != Scheduler::balanced || !direct))
     return fmt::format("a V of depth {} needs scheduler=balanced and store=direct", v.value_depth);
   if (s.split && v.batch_invariant) return "batch_invariant needs split=0";
   if (s.chain && !direct && s.q_buffers == 1) return "chain=1 needs store=direct or a second Q buffer";

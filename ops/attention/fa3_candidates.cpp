@@ -25,7 +25,7 @@ struct Profile {
     most_keys = sizes.keys;
     decoding = sizes.queries <= kDecodeQueries ||
                (paged && sizes.batch >= 8 && sizes.total_queries <= 64 * sizes.batch && keys >= 1024);
-    sliced = problem.variant.slice_depth() != problem.variant.value_depth;
+    sliced = problem.variant.sliced();
     // A few unpaged sequences with as many queries each are taken to be alike. A cache's keys may be any
     // number.
     const bool alike = !paged && sizes.batch <= 32 && sizes.queries > kDecodeQueries &&

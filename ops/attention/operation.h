@@ -47,6 +47,7 @@ struct Variant {
   [[nodiscard]] int group() const { return heads / kv_heads; }
   /// The columns of V that the prefill kernels take at a time.
   [[nodiscard]] int slice_depth() const { return value_depth / slices_of(value_depth); }
+  [[nodiscard]] bool sliced() const { return slices_of(value_depth) > 1; }
   /// Of one key and its value, for one head.
   [[nodiscard]] int key_bytes() const { return (depth + value_depth) * size_of(kv_dtype); }
   friend bool operator==(const Variant&, const Variant&) = default;

@@ -168,12 +168,7 @@ void check_indices(const Args& args, Call& call) {
 
 void check_sequences(const Args& args, Call& call) {
   if (args.index_counts) refuse("index_counts is given without indices; pass kv_lengths, or indices too");
-  std::int64_t batch = args.q.shape[0];
-  if (args.q_offsets) {
-    expect_indices("q_offsets", args.q_offsets, std::max<std::int64_t>(args.q_offsets.shape[0], 1),
-                   "[B + 1]");
-    batch = args.q_offsets.shape[0] - 1;
-  }
+  const std::int64_t batch = args.q_offsets ? batch_of_offsets("q_offsets", args.q_offsets) : args.q.shape[0];
   expect_indices("kv_lengths", args.kv_lengths, batch, "[B]");
   std::int64_t pages = 1;
   if (args.page_table) {

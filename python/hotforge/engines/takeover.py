@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,6 +31,11 @@ class Kind:
     # Whether all its kernels are loaded, and if they could not be, why.
     ready: bool = False
     fault: str = ""
+
+
+def first_obstacle(reasons: dict[str, Any]) -> str:
+    """The first reason that holds, or an empty string."""
+    return next((reason for reason, holds in reasons.items() if holds), "")
 
 
 def gpu_obstacle(device: torch.device) -> str:

@@ -13,7 +13,7 @@ from sglang.srt.layers.radix_attention import AttentionType
 from hotforge import flash_attention
 from hotforge.engines.cases import DTYPES, Limits, batch_cases, mask_keys
 from hotforge.engines.sglang.limits import limits_of
-from hotforge.engines.takeover import REFUSALS, Kind, Takeover
+from hotforge.engines.takeover import REFUSALS, Kind, Takeover, first_obstacle
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -61,7 +61,7 @@ def _layer_obstacle(layer: Any, runner: Any) -> str:
             len(depths) > 1 or layer.head_dim > 256 or layer.head_dim % (16 // runner.kv_cache_dtype.itemsize)
         ),
     }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+    return first_obstacle(reasons)
 
 
 def _call_obstacle(call: dict[str, Any]) -> str:

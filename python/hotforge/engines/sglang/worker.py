@@ -11,7 +11,7 @@ from sglang.srt.utils import is_cuda
 from hotforge.engines.sglang import logger
 from hotforge.engines.sglang.attention import Attention
 from hotforge.engines.sglang.indexer import Indexers
-from hotforge.engines.takeover import Takeover, gpu_obstacle
+from hotforge.engines.takeover import Takeover, first_obstacle, gpu_obstacle
 
 
 def join(runners: list[Any], parts: frozenset[str]) -> None:
@@ -58,7 +58,7 @@ def _obstacle(runner: Any, device: torch.device) -> str:
         ),
         "it has not been checked under --enable-torch-compile": get_flags().capture.enable_torch_compile,
     }
-    return next((reason for reason, holds in reasons.items() if holds), "") or gpu_obstacle(device)
+    return first_obstacle(reasons) or gpu_obstacle(device)
 
 
 def _layers(runners: list[Any]) -> Iterator[tuple[Any, str, Any]]:

@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import AttentionType
 
 from hotforge import Mask, flash_attention, merge_attention
 from hotforge.engines.cases import DTYPES, Case, Limits, batch_cases, mask_keys
-from hotforge.engines.takeover import REFUSALS, Kind, Takeover
+from hotforge.engines.takeover import REFUSALS, Kind, Takeover, first_obstacle
 from hotforge.engines.vllm.limits import limits_of
 
 _Stock: Any = Any if TYPE_CHECKING else object
@@ -90,7 +90,7 @@ class Attends(_Stock):
                 config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
             ),
         }
-        return next((reason for reason, holds in reasons.items() if holds), "")
+        return first_obstacle(reasons)
 
     def offer(self, name: str, layer: Any, spec: Any, config: Any) -> None:
         if obstacle := self.obstacle(layer, spec, config):

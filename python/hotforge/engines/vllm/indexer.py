@@ -9,7 +9,7 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend, ge
 
 from hotforge.compat import deep_gemm
 from hotforge.engines.indexer import indexer_cases, is_timed, stand_in
-from hotforge.engines.takeover import Takeover
+from hotforge.engines.takeover import Takeover, first_obstacle
 from hotforge.engines.vllm.limits import limits_of
 
 
@@ -34,7 +34,7 @@ def _obstacle(heads: int, depth: int) -> str:
             not is_timed(heads, depth)
         ),
     }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+    return first_obstacle(reasons)
 
 
 def offer(takeover: Takeover, config: Any) -> None:
