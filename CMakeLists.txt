@@ -17,13 +17,16 @@ set(CMAKE_INSTALL_RPATH $ORIGIN $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
 # Device headers, which the host compiles too, carry `#pragma unroll`.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas)
 
-find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
 find_library(HOTFORGE_XXHASH libxxhash.a REQUIRED)
 # The second suffix is that of NVIDIA's wheels, under a site-packages folder in CMAKE_PREFIX_PATH.
 find_path(HOTFORGE_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda
           PATH_SUFFIXES include nvidia/cu13/include REQUIRED)
+
+find_path(HOTFORGE_FMT_INCLUDE fmt/format-inl.h REQUIRED)
+add_library(hotforge_fmt STATIC cmake/fmt.cpp)
+target_include_directories(hotforge_fmt SYSTEM PUBLIC ${HOTFORGE_FMT_INCLUDE})
 
 include(cmake/bundle.cmake)
 include(cmake/layer.cmake)

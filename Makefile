@@ -1,9 +1,9 @@
 # A front for the CMake presets. Each target first installs what is missing.
 JOBS ?= $(shell nproc)
-# The interpreter that the bundle's Python package is built for.
+# The interpreter that the wheel and the bundle's Python package are built for.
 PYTHON ?= $(CURDIR)/.deps/bin/python
 
-.PHONY: all configure demo test test-engines lint bundle peers sanitize clean
+.PHONY: all configure demo test test-engines lint wheel bundle peers sanitize clean
 .NOTPARALLEL:
 
 all: configure
@@ -34,6 +34,9 @@ lint: all
 	cmake --build --preset default -j $(JOBS) --target hotforge_package
 	.deps/bin/python scripts/lint.py
 
+wheel:
+	@scripts/wheel.sh $(PYTHON)
+
 bundle:
 	@scripts/configure.sh default -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 	cmake --build --preset default -j $(JOBS) --target bundle_contents
@@ -54,4 +57,4 @@ sanitize:
 	done
 
 clean:
-	rm -rf build build-asan build-tsan bundle
+	rm -rf build build-asan build-tsan bundle dist

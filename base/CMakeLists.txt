@@ -1,2 +1,2 @@
-hotforge_layer(base PUBLIC fmt::fmt Threads::Threads PRIVATE ${HOTFORGE_XXHASH})
+hotforge_layer(base PUBLIC hotforge_fmt Threads::Threads PRIVATE ${HOTFORGE_XXHASH})
 target_include_directories(hotforge_base PUBLIC ${PROJECT_SOURCE_DIR}/include)

@@ -1,6 +1,10 @@
 #include "base/gpu.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <array>
+#include <vector>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -28,6 +32,27 @@ const Gpu& known_gpu(std::string_view name) {
     names += fmt::format("{}{}", names.empty() ? "" : ", ", known.name);
   }
   refuse("target is \"{}\"; use one of {}", name, names);
+}
+
+Gpu emulate(std::string_view name, const Gpu& real) {
+  std::vector<std::string_view> names;
+  for (const auto& [known, gpu] : known_gpus()) {
+    // PTX with an architecture's specific features runs on no other.
+    if (gpu.arch >= real.arch || gpu.target().ends_with('a') || gpu.shared_bytes > real.shared_bytes)
+      continue;
+    names.push_back(known);
+    if (known != lower_case(name)) continue;
+    // Its own model name keeps its times and verdicts apart from both GPUs'. Blocks that wait for each other
+    // need real SMs.
+    return {.model = fmt::format("{} emulated on {}", gpu.model, real.model),
+            .arch = gpu.arch,
+            .sms = std::min(gpu.sms, real.sms),
+            .shared_bytes = gpu.shared_bytes,
+            .cuda = real.cuda,
+            .emulated = true};
+  }
+  refuse("HOTFORGE_EMULATE is \"{}\", which the {} cannot stand in for; unset it{}{}", name, real.model,
+         names.empty() ? "" : ", or use one of ", fmt::join(names, ", "));
 }
 
 }  // namespace hotforge

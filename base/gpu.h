@@ -21,6 +21,8 @@ struct Gpu {
   int cuda = 0;
   /// The most blocks in a cluster, on SM90 and later. A green context may have less, and fewer `sms`.
   int cluster_blocks = kMaxClusterBlocks;
+  /// Under HOTFORGE_EMULATE, a newer GPU stands in for this one, and its driver compiles this one's PTX.
+  bool emulated = false;
 
   /// NVRTC's name for the architecture, with its specific features where kernels use them: "sm_90a".
   [[nodiscard]] std::string target() const;
@@ -40,5 +42,8 @@ std::span<const NamedGpu> known_gpus();
 
 /// Looks up a name such as "h100", in any letter case.
 const Gpu& known_gpu(std::string_view name);
+
+/// The known GPU of that name, as `real` emulates it. Refuses one whose PTX `real` cannot run.
+Gpu emulate(std::string_view name, const Gpu& real);
 
 }  // namespace hotforge

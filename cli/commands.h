@@ -42,6 +42,7 @@ int show_workload(const Request& request);
 int run_prewarm(const Request& request);
 int run_bench(const Request& request);
 int run_inspect(const Request& request);
+int run_selftest(const Request& request);
 
 int cache_list(const Request& request);
 int cache_verify(const Request& request);

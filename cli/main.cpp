@@ -57,6 +57,7 @@ class Parser {
     add_prewarm();
     add_work(add(app_, "bench", "Run each case, check it against the reference, and time it", run_bench));
     add_inspect();
+    add_selftest();
     add_cache();
     add(app_, "worker", "", [](const Request&) { return detail::run_worker(); }).group("");
   }
@@ -108,11 +109,33 @@ class Parser {
     app.add_flag("--json", request_.json, "Print one JSON object");
   }
 
+  void add_cases(CLI::App& app) {
+    add_repeated(app, "--case", "ID", request_.cases, "Only the cases whose id starts so");
+  }
+
+  void add_device(CLI::App& app) {
+    app.add_option("--device", request_.deployment.device,
+                   "The local GPU; by default the launcher's local rank, or 0");
+  }
+
+  static void add_duration(CLI::App& app, const std::string& flag, double& seconds, const std::string& help) {
+    const auto read = [flag, &seconds](const std::string& text) {
+      seconds = read_amount(flag, text, {{"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}},
+                            "90s, 10m or 1h");
+    };
+    app.add_option_function<std::string>(flag, read, help)->type_name("TIME");
+  }
+
+  void add_hang_limit(CLI::App& app) {
+    add_duration(app, "--hang-after", request_.prewarm.candidate_seconds,
+                 "Give up on a kernel that takes this long; 30s by default");
+  }
+
   void add_input(CLI::App& app, const std::string& name = "INPUT") {
     app.add_option(name, request_.input, "A workload, a model's config.json, or its folder")
         ->required(name[0] != '-')
         ->type_name(name[0] == '-' ? "INPUT" : "");
-    add_repeated(app, "--case", "ID", request_.cases, "Only the cases whose id starts so");
+    add_cases(app);
 
     ModelOptions& model = request_.model;
     const auto serving = [&](const std::string& flag, auto& value, const std::string& help) {
@@ -149,12 +172,10 @@ class Parser {
 
   CLI::App& add_work(CLI::App& app, const std::string& input = "INPUT") {
     add_input(app, input);
-    Deployment& deployment = request_.deployment;
-    app.add_option("--target", deployment.target,
+    app.add_option("--target", request_.deployment.target,
                    "A GPU that need not be here: a100, l40s, h100, h200, b200 or rtx5090")
         ->type_name("GPU");
-    app.add_option("--device", deployment.device,
-                   "The local GPU; by default the launcher's local rank, or 0");
+    add_device(app);
     add_repeated(app, "--config", "NAME=VALUE", pins_, "Pin a config value, such as bn=64");
     return app;
   }
@@ -166,17 +187,9 @@ class Parser {
         "--no-tune", [this] { request_.prewarm.tune = false; }, "Only compile");
     app.add_flag("--retune", request_.prewarm.retune,
                  "Search afresh, and check again the kernels found wrong");
-    const auto duration = [&](const std::string& flag, double& seconds, const std::string& help) {
-      const auto read = [flag, &seconds](const std::string& text) {
-        seconds = read_amount(flag, text, {{"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}},
-                              "90s, 10m or 1h");
-      };
-      app.add_option_function<std::string>(flag, read, help)->type_name("TIME");
-    };
-    duration("--budget", request_.prewarm.budget_seconds,
-             "Stop after this long, such as 10m; the next run resumes");
-    duration("--hang-after", request_.prewarm.candidate_seconds,
-             "Drop a candidate that takes this long; 30s by default");
+    add_duration(app, "--budget", request_.prewarm.budget_seconds,
+                 "Stop after this long, such as 10m; the next run resumes");
+    add_hang_limit(app);
     app.add_option_function<std::string>(
            "--shard", [this](const std::string& text) { shard_ = read_shard(text); },
            "Do one of N parts; by default this rank's, under torchrun or Slurm")
@@ -195,6 +208,14 @@ class Parser {
            "What to show; source by default")
         ->transform(CLI::IsMember(kinds, CLI::ignore_case));
     app.add_flag("--svg", request_.svg, "With --emit trials, draw the searches as one SVG image");
+  }
+
+  void add_selftest() {
+    CLI::App& app =
+        add(app_, "selftest", "Check every kernel family on this GPU, and print a report", run_selftest);
+    add_cases(app);
+    add_device(app);
+    add_hang_limit(app);
   }
 
   void add_cache() {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -112,12 +113,14 @@ Gpu describe_device(int device) {
   };
   std::array<char, 256> name{};
   HOTFORGE_CU(DeviceGetName, name.data(), static_cast<int>(name.size()) - 1, handle);
-  return {.model = name.data(),
-          .arch = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                  attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-          .sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-          .cuda = status().cuda};
+  const Gpu gpu{.model = name.data(),
+                .arch = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                .sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+                .cuda = status().cuda};
+  const char* const emulated = std::getenv("HOTFORGE_EMULATE");
+  return emulated != nullptr && *emulated != '\0' ? emulate(emulated, gpu) : gpu;
 }
 
 int device_of(std::string_view name, const void* pointer) {

@@ -26,7 +26,7 @@ Status status();
 /// 0 where there is no driver or no GPU. Never throws.
 int device_count();
 
-/// Makes no context.
+/// The device, or the GPU that HOTFORGE_EMULATE has it stand in for. Makes no context.
 Gpu describe_device(int device);
 
 /// The device that holds `pointer`. Refuses host memory, naming it as `name`.

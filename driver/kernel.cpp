@@ -46,10 +46,16 @@ int Kernel::blocks_per_sm(int threads) const {
   return blocks;
 }
 
-Module::Module(std::string_view cubin, std::string_view compiler) {
+Module::Module(std::string_view cubin, std::string_view compiler, const std::string& ptx) {
   const CallScope scope;
   context_ = &scope.context;
-  const CUresult result = cu().ModuleLoadData(&handle_, cubin.data());
+  const bool emulated = context_->gpu.emulated;
+  if (emulated && ptx.empty()) {
+    fail(ErrorKind::not_cached,
+         "HOTFORGE_EMULATE needs a kernel's PTX, and this one came from a cache exported without it; "
+         "leave that file out");
+  }
+  const CUresult result = cu().ModuleLoadData(&handle_, emulated ? ptx.c_str() : cubin.data());
   if (result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU ||
       result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
     fail(ErrorKind::unavailable,
@@ -76,8 +82,11 @@ Kernel Module::kernel(const char* name, int shared_bytes) const {
   if (cu().FuncLoad != nullptr) HOTFORGE_CU(FuncLoad, function);
 
   const Gpu& gpu = context_->gpu;
+  // An emulated GPU's limit is not the driver's.
   const CUresult result =
-      cu().FuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
+      shared_bytes > gpu.shared_bytes
+          ? CUDA_ERROR_INVALID_VALUE
+          : cu().FuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes);
   if (result != CUDA_SUCCESS) {
     fail(ErrorKind::cuda,
          "the kernel {} asks for {} bytes of dynamic shared memory, and the {} gives a block {} in all: {}",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <string>
 #include <string_view>
 
 #include "driver/symbols.h"
@@ -52,8 +53,9 @@ class Kernel {
 /// A cubin loaded into the current context. Loading is safe during stream capture.
 class Module {
  public:
-  /// `compiler`, the version of NVRTC that made the cubin, is named if the driver refuses it.
-  explicit Module(std::string_view cubin, std::string_view compiler = {});
+  /// `compiler`, the version of NVRTC that made the cubin, is named if the driver refuses it. Only an
+  /// emulated GPU needs `ptx`.
+  explicit Module(std::string_view cubin, std::string_view compiler = {}, const std::string& ptx = {});
   ~Module();
   Module(const Module&) = delete;
   Module& operator=(const Module&) = delete;

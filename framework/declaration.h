@@ -66,6 +66,8 @@ struct Declaration {
   std::string (*warning)(const P&, const Config& pins, const Selection&) = nullptr;
   /// Adds the calls that serving a model makes.
   void (*model)(ModelCases&) = nullptr;
+  /// For `hotforge selftest`: a JSON object of small, uneven workload cases by id, which reach every family.
+  std::string_view samples = "{}";
 };
 
 /// The Operation that follows from a declaration.
@@ -176,6 +178,7 @@ class Declared final : public Operation {
   void add_cases(ModelCases& cases) const override {
     if (d_.model) d_.model(cases);
   }
+  [[nodiscard]] std::string_view samples() const override { return d_.samples; }
 
   /// The problem as the runtime sees it, and back.
   [[nodiscard]] std::shared_ptr<const Problem> erased(P problem) const {
@@ -256,6 +259,12 @@ class Declared<P>::DeclaredProblem final : public Problem {
     write_fields(d_.variant, &p.variant, object);
     write_fields(d_.scenario, &p, object);
     if (d_.write) d_.write(p, object);
+  }
+
+  [[nodiscard]] std::vector<std::string_view> families() const override {
+    std::vector<std::string_view> names;
+    for (const Family<P>* family : op_.families_for(p)) names.push_back(family->name);
+    return names;
   }
 
   [[nodiscard]] Selection select(const Gpu& gpu, const Config& pins) const override {

@@ -52,6 +52,8 @@ class Operation {
   [[nodiscard]] virtual std::shared_ptr<const Problem> read_case(CaseReader& reader) const = 0;
   /// Adds the calls that serving a model makes.
   virtual void add_cases(ModelCases& /*model*/) const {}
+  /// Declaration::samples.
+  [[nodiscard]] virtual std::string_view samples() const { return "{}"; }
 
   /// Calls visit(name, tensor) for each tensor that is present, those of masks and functors too.
   template <class Visit>

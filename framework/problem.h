@@ -113,6 +113,8 @@ class Problem {
   [[nodiscard]] virtual Limits limits() const;
   [[nodiscard]] virtual SearchPolicy search_policy() const { return {}; }
 
+  /// The names of the families that may be pinned, whether or not they take it.
+  [[nodiscard]] virtual std::vector<std::string_view> families() const { return {}; }
   /// Refuses pins that no kernel can honour, and says why. With a full config as the pins, this is the
   /// test of whether a cached config still applies.
   [[nodiscard]] virtual Selection select(const Gpu& gpu, const Config& pins) const = 0;

@@ -37,7 +37,7 @@ file(WRITE ${metadata}/METADATA "Name: hotforge\nVersion: ${PROJECT_VERSION}\n")
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(hotforge_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(hotforge_python PRIVATE hotforge hotforge_driver fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(hotforge_python PRIVATE hotforge hotforge_driver hotforge_fmt nlohmann_json::nlohmann_json)
 # The declarations' headers alone: their code is the library's.
 target_include_directories(hotforge_python PRIVATE ${PROJECT_SOURCE_DIR})
 add_dependencies(hotforge_python hotforge_program)
@@ -64,4 +64,3 @@ install(FILES ${package}/hotforge ${generated} DESTINATION python/hotforge COMPO
 # A wheel carries the library and the program inside the package, and needs no system package.
 install(TARGETS hotforge_python hotforge hotforge_program DESTINATION hotforge COMPONENT wheel EXCLUDE_FROM_ALL)
 install(FILES ${generated} DESTINATION hotforge COMPONENT wheel EXCLUDE_FROM_ALL)
-hotforge_install_fmt(DESTINATION hotforge COMPONENT wheel EXCLUDE_FROM_ALL)

@@ -64,7 +64,8 @@ class Background {
     std::unique_lock lock(mutex_);
     exiting_ = true;
     changed_.notify_all();
-    changed_.wait(lock, [&] { return !running_; });
+    // wait() would need GCC 12's libstdc++ at run time, which RHEL 9 and Amazon Linux 2023 lack.
+    changed_.wait_until(lock, Clock::time_point::max(), [&] { return !running_; });
   }
 
   const pid_t process_ = getpid();

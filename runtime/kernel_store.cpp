@@ -116,7 +116,7 @@ const driver::Module& KernelStore::load(const cache::Binary& binary, const drive
   const auto [lock, module] = modules_.lock({&context, binary.key});
   if (!module) {
     const driver::ContextScope entered(context);
-    module.emplace(binary.cubin, binary.compiler);
+    module.emplace(binary.cubin, binary.compiler, binary.ptx);
   }
   return *module;
 }

@@ -5,8 +5,7 @@ cd "$(dirname "$0")/.."
 preset=$1
 shift
 
-scripts/apt.sh g++ cmake ninja-build ccache libfmt-dev libsqlite3-dev libxxhash-dev libzstd-dev \
-  nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev librapidcheck-dev python3-dev python3-venv ca-certificates
+scripts/apt.sh $(<scripts/packages.txt) ccache libgtest-dev libgmock-dev librapidcheck-dev
 
 requirements=$(cat scripts/requirements.txt)
 toolkit=${CUDA_HOME:-/usr/local/cuda}

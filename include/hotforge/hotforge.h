@@ -17,6 +17,7 @@
 #include "hotforge/prewarm.h"
 #include "hotforge/q_tma.h"
 #include "hotforge/runtime.h"
+#include "hotforge/selftest.h"
 #include "hotforge/tensor.h"
 #include "hotforge/top_k.h"
 #include "hotforge/workload.h"

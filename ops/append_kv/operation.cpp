@@ -128,6 +128,9 @@ const Declared<P>& kOperation = declare<P>({
     .test_inputs = make_test_inputs,
     .read = read_case,
     .model = add_cases,
+    .samples = R"({
+        "plain": {"kv_heads": 3, "depth": 72, "sequences": 5, "tokens": 333},
+        "rotary-e4m3": {"kv_heads": 2, "heads": 6, "depth": 128, "rotary": 64, "kv_dtype": "e4m3", "sequences": 5, "tokens": 77}})",
 });
 // clang-format on
 

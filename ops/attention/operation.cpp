@@ -132,6 +132,14 @@ const Declared<P>& kOperation = declare<P>({
     .reorder = reorder,
     .warning = warning,
     .model = add_cases,
+    .samples = R"({
+        "dense": {"heads": 6, "depth": 64, "dtype": "fp16", "batch": [[2, 777, 777]]},
+        "depth256": {"heads": 4, "kv_heads": 2, "depth": 256, "mask": "causal", "window": 300, "softcap": 30, "layout": "ragged", "batch": [[1, 901, 901], [3, 33, 33]]},
+        "mixed": {"heads": 8, "kv_heads": 2, "depth": 128, "mask": "causal", "layout": "paged", "lse": true, "batch": [[1, 515, 1300], [9, 1, 4099], [2, 5, 70]]},
+        "mixed-e4m3": {"heads": 8, "kv_heads": 2, "depth": 128, "kv_dtype": "e4m3", "mask": "causal", "layout": "paged", "batch": [[1, 515, 1300], [9, 1, 4099]]},
+        "decode": {"heads": 16, "kv_heads": 2, "depth": 64, "mask": "causal", "sink": true, "layout": "paged", "batch": [[1, 1, 9001], [6, 1, 130]]},
+        "decode-e4m3": {"heads": 8, "kv_heads": 2, "depth": 128, "kv_dtype": "e4m3", "mask": "causal", "layout": "paged", "page": 1, "batch": [[5, 3, 2049]]},
+        "invariant": {"heads": 8, "kv_heads": 2, "depth": 128, "mask": "causal", "layout": "paged", "batch_invariant": true, "batch": [[1, 200, 700], [3, 1, 3001]]}})",
 });
 // clang-format on
 

@@ -132,6 +132,10 @@ const Declared<P>& kOperation = declare<P>({
     .reorder = reorder,
     .warning = warning,
     .model = add_cases,
+    .samples = R"({
+        "one-row": {"m": 1, "n": 1001, "k": 2064, "bias": "bf16"},
+        "few-rows": {"m": 13, "n": 1536, "k": 4096, "dtype": "fp16"},
+        "many-rows": {"m": 333, "n": 1544, "k": 2048, "silu": true}})",
 });
 // clang-format on
 

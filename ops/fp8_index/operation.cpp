@@ -172,6 +172,9 @@ const Declared<P>& kOperation = declare<P>({
     .write = write_case,
     .warning = warning,
     .model = add_cases,
+    .samples = R"({
+        "prompt": {"heads": 64, "depth": 128, "mask": "causal", "batch": [[1, 130, 1500], [1, 7, 7]]},
+        "top-k": {"heads": 32, "depth": 128, "mask": "causal", "layout": "paged", "top_k": 512, "batch": [[3, 1, 5003], [1, 2, 100]]}})",
 });
 // clang-format on
 

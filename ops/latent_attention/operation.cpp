@@ -152,6 +152,9 @@ const Declared<P>& kOperation = declare<P>({
     .write = write_case,
     .reorder = reorder,
     .model = add_cases,
+    .samples = R"({
+        "dense": {"heads": 16, "lse": true, "batch": [[1, 1, 5003], [3, 2, 130]]},
+        "sparse": {"heads": 64, "top_k": 512, "kv_dtype": "e4m3_656", "batch": [[3, 1, 3001], [1, 2, 100]]}})",
 });
 // clang-format on
 

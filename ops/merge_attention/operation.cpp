@@ -164,6 +164,8 @@ const Declared<P>& kOperation = declare<P>({
     .work = work_of,
     .test_inputs = make_test_inputs,
     .read = read_case,
+    .samples = R"({
+        "plain": {"rows": 333, "heads": 5, "depth": 72}})",
 });
 // clang-format on
 

@@ -132,6 +132,9 @@ const Declared<P>& kOperation = declare<P>({
     .test_inputs = make_test_inputs,
     .read = read_case,
     .model = add_cases,
+    .samples = R"({
+        "long-rows": {"rows": 3, "keys": 100003, "k": 2048},
+        "many-rows": {"rows": 700, "keys": 3001, "k": 100, "causal": true}})",
 });
 // clang-format on
 

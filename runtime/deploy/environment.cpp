@@ -1,9 +1,12 @@
 #include "runtime/deploy/environment.h"
 
 #include "base/error.h"
+#include "base/text.h"
 
 namespace hotforge::deploy {
 namespace {
+
+constexpr double kMaxSeconds = 1e8;
 
 RuntimeOptions in_mode(RuntimeOptions options, Mode mode) {
   options.mode = mode;
@@ -11,6 +14,21 @@ RuntimeOptions in_mode(RuntimeOptions options, Mode mode) {
 }
 
 }  // namespace
+
+void check(const PrewarmOptions& options) {
+  checked_path("program", options.program);
+  if (options.retune && !options.tune) refuse("retune is set, but tuning is off; drop one of the two");
+  const auto [index, count] = options.shard;
+  if (index < 0 || index >= count)
+    refuse("the shard is {}/{}; use an index from 0 to one less than the count", index, count);
+  if (!(options.budget_seconds >= 0 && options.budget_seconds <= kMaxSeconds)) {
+    refuse("the budget is {} s; use 0 (no limit) to {:g}", options.budget_seconds, kMaxSeconds);
+  }
+  if (!(options.candidate_seconds > 0 && options.candidate_seconds <= kMaxSeconds)) {
+    refuse("a candidate's time limit is {} s; use more than 0, up to {:g}", options.candidate_seconds,
+           kMaxSeconds);
+  }
+}
 
 Runtime& runtime_of(const Deployment& deployment) {
   return deployment.runtime != nullptr ? *deployment.runtime : Runtime::global();
@@ -40,6 +58,20 @@ Environment::Environment(const Deployment& deployment, Mode mode)
     fail(ErrorKind::unavailable, "there is no GPU here, so name one to work for, such as --target h100 ({})",
          fault.empty() ? "the driver lists none" : fault);
   }
+}
+
+std::unique_ptr<Environment> Environment::here(const Deployment& deployment) {
+  if (driver::device_count() == 0) {
+    fail(ErrorKind::unavailable, "running kernels needs a GPU, and there is none here: {}",
+         driver::status().fault);
+  }
+  auto environment = std::make_unique<Environment>(deployment);
+  environment->offer(local_gpu(deployment.device));
+  if (!environment->device) {
+    fail(ErrorKind::unavailable, "the target, {}, is not here; drop it to run on this machine's GPU",
+         environment->gpu.model);
+  }
+  return environment;
 }
 
 void Environment::offer(const std::optional<LocalGpu>& here) {

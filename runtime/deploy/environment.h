@@ -1,6 +1,7 @@
 // A Deployment as the engine needs it.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "hotforge/prewarm.h"
@@ -10,6 +11,9 @@ namespace hotforge::deploy {
 
 /// This process's rank on its machine under torchrun or Slurm; otherwise 0.
 int local_rank();
+
+/// Refuses values out of range.
+void check(const PrewarmOptions& options);
 
 Runtime& runtime_of(const Deployment& deployment);
 
@@ -25,6 +29,9 @@ struct Environment {
   /// With a target, leaves the driver alone. Throws ErrorKind::unavailable if there is neither one nor a GPU.
   /// A frozen one only reads: it neither compiles nor repairs.
   explicit Environment(const Deployment& deployment, Mode mode = Mode::compile);
+
+  /// For running kernels: throws ErrorKind::unavailable unless the deployment's GPU is in this machine.
+  static std::unique_ptr<Environment> here(const Deployment& deployment);
 
   /// Works on this GPU, if it is the target.
   void offer(const std::optional<LocalGpu>& here);

@@ -162,15 +162,8 @@ std::vector<Inspection> inspect(const Workload& workload, Emit emit, const Deplo
 
 std::vector<Measurement> bench(const Workload& workload, const Deployment& deployment,
                                const std::function<void(const Measurement&)>& each) {
-  if (driver::device_count() == 0) {
-    fail(ErrorKind::unavailable, "running kernels needs a GPU, and there is none here: {}",
-         driver::status().fault);
-  }
-  Environment environment(deployment);
-  environment.offer(deploy::local_gpu(deployment.device));
-  if (!environment.device)
-    fail(ErrorKind::unavailable, "the target, {}, is not here; drop it to run on this machine's GPU",
-         environment.gpu.model);
+  const std::unique_ptr<Environment> here = Environment::here(deployment);
+  Environment& environment = *here;
   detail::Engine& engine = deploy::runtime_of(deployment).engine();
   compile_together(engine, workload.data().cases, environment);
   std::vector<Measurement> results;

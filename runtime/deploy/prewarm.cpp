@@ -8,7 +8,6 @@
 #include <set>
 
 #include "base/parallel.h"
-#include "base/text.h"
 #include "cache/maintenance.h"
 #include "runtime/deploy/worker.h"
 
@@ -18,23 +17,6 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 using Stage = PrewarmProgress::Stage;
-
-constexpr double kMaxSeconds = 1e8;
-
-void check(const PrewarmOptions& options) {
-  checked_path("program", options.program);
-  if (options.retune && !options.tune) refuse("retune is set, but tuning is off; drop one of the two");
-  const auto [index, count] = options.shard;
-  if (index < 0 || index >= count)
-    refuse("the shard is {}/{}; use an index from 0 to one less than the count", index, count);
-  if (!(options.budget_seconds >= 0 && options.budget_seconds <= kMaxSeconds)) {
-    refuse("the budget is {} s; use 0 (no limit) to {:g}", options.budget_seconds, kMaxSeconds);
-  }
-  if (!(options.candidate_seconds > 0 && options.candidate_seconds <= kMaxSeconds)) {
-    refuse("a candidate's time limit is {} s; use more than 0, up to {:g}", options.candidate_seconds,
-           kMaxSeconds);
-  }
-}
 
 // Work on other threads, which leaves the caller's free to report progress and to stop it.
 class Background {

@@ -70,8 +70,7 @@ Json settings_of(Environment& environment) {
       {"digest", environment.engine.kernels().compiler().digest()},
       {"nvrtc",
        bytes(fs::path(jit::nvrtc_info(environment.gpu.cuda, environment.gpu.target()).path).parent_path())},
-      {"device", *environment.device},
-      {"pins", environment.pins.text()}};
+      {"device", *environment.device}};
   for (const std::string& file : files.shipped) settings["shipped"].push_back(bytes(file));
   return settings;
 }
@@ -128,7 +127,6 @@ void serve(Channel& parent, const Json& settings) {
          "the hotforge program has other kernels than the library; install both from one build");
   }
   const driver::Context& context = driver::Context::for_device(settings.at("device"));
-  const Config pins(settings.at("pins").get<std::string>());
 
   std::uint64_t reported = 0;
   const auto reply = [&](Json message) {
@@ -143,6 +141,7 @@ void serve(Channel& parent, const Json& settings) {
         .deadline = Clock::time_point(Clock::duration(request->at("deadline").get<Clock::rep>())),
         .retune = request->at("retune"),
         .start = Clock::time_point(Clock::duration(request->at("start").get<Clock::rep>()))};
+    const Config pins(request->at("pins").get<std::string>());
     const tuner::SearchResult result =
         engine.tune(*workload::read_case(request->at("case"), 0).problem, context, pins, search);
     reply({{"status", status_of(result.status)},
@@ -200,6 +199,7 @@ Search Worker::tune(const workload::Case& item, Clock::time_point deadline,
   const cache::TuningKey key =
       environment_.engine.tuning_key(*item.problem, environment_.gpu, environment_.pins);
   const Json request{{"case", workload::write_case(*item.problem, item.id)},
+                     {"pins", environment_.pins.text()},
                      {"deadline", deadline.time_since_epoch().count()},
                      {"start", Clock::now().time_since_epoch().count()},
                      {"retune", options_.retune}};

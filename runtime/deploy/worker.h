@@ -29,7 +29,8 @@ class Worker {
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
-  /// `tick` is given the search's step, in words. If it throws, the search stops and can be resumed.
+  /// Searches under the environment's pins of the moment. `tick` is given the search's step, in words. If it
+  /// throws, the search stops and can be resumed.
   Search tune(const workload::Case& item, Clock::time_point deadline,
               const std::function<void(const std::string&)>& tick);
 

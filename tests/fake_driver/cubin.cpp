@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <regex>
+#include <sstream>
 
 #include "base/hash.h"
 #include "tests/fake_driver/parts.h"
@@ -60,6 +62,26 @@ std::optional<Cubin> read_cubin(const void* image) {
                                parameter_bytes({bytes + info.sh_offset, info.sh_size}));
   }
   return cubin;
+}
+
+std::optional<Cubin> read_ptx(std::string_view text) {
+  Cubin cubin{hash128(text)};
+  std::map<int, std::size_t>* parameters = nullptr;
+  std::istringstream lines{std::string(text)};
+  const std::regex statement(
+      R"(^\.target sm_(\d+)|\.entry (\w+)|^\t\.param (?:\.align \d+ )?\.[a-z](\d+) [^\[]*(?:\[(\d+)\])?)");
+  for (std::string line; std::getline(lines, line);) {
+    std::smatch found;
+    if (line.starts_with("{")) parameters = nullptr;
+    if (!(line.starts_with('.') || parameters) || !std::regex_search(line, found, statement)) continue;
+    if (found[1].matched) cubin.arch = std::stoi(found[1]);
+    if (found[2].matched) parameters = &cubin.entry_points[found[2]];
+    if (found[3].matched) {
+      parameters->emplace(parameters->size(),
+                          std::stoul(found[3]) / 8 * (found[4].matched ? std::stoul(found[4]) : 1));
+    }
+  }
+  return cubin.arch != 0 ? std::optional(cubin) : std::nullopt;
 }
 
 }  // namespace hotforge::fake

@@ -231,8 +231,11 @@ void MemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t bytes, CUstream str
 void ModuleLoadData(CUmodule* module, const void* image) {
   CUctx_st& context = current();
   std::optional<Cubin> cubin = read_cubin(image);
+  const bool ptx = !cubin;
+  if (ptx) cubin = read_ptx(static_cast<const char*>(image));
   require(cubin && version() / 1000 >= cubin->cuda, CUDA_ERROR_INVALID_IMAGE);
-  require(cubin->arch == context.gpu.arch, CUDA_ERROR_NO_BINARY_FOR_GPU);
+  require(ptx ? cubin->arch <= context.gpu.arch : cubin->arch == context.gpu.arch,
+          CUDA_ERROR_NO_BINARY_FOR_GPU);
   *module = new CUmod_st{&context, context.default_stream.id, std::move(*cubin)};
   ++state.record.modules_loaded;
 }

@@ -9,14 +9,13 @@
 //   FAKE_CUDA_MEMORY   bytes on each device; 80 GiB by default
 //   FAKE_CUDA_MAPPING  0 for devices that cannot map memory
 //   FAKE_CUDA_KERNELS  KERNEL=WHAT pairs joined by spaces, of which the last that matches counts. KERNEL is
-//   an
-//                      entry point's name or the hash128() of a cubin. WHAT is microseconds a launch (100 by
-//                      default), "wrong" (it takes 1 and overwrites the first byte of its stream's last
+//                      an entry point's name or the hash128() of a cubin. WHAT is microseconds a launch (100
+//                      by default), "wrong" (it takes 1 and overwrites the first byte of its stream's last
 //                      memset, such as an output's guard), "fault" (it ruins the context) or "hang"
 //
 // The first two are read once, and the others at each allocation and each look-up of an entry point.
 //
-// No kernel runs, so an TestInputs's check passes unless the kernel is "wrong". Time is simulated. Device
+// No kernel runs, so a check on the device passes unless the kernel is "wrong". Time is simulated. Device
 // memory is host memory; to keep large tensors cheap, a memset or a copy within the device touches only its
 // first and last 128 KiB. The driver's limits on launches, shared memory and tensor maps hold, and so do its
 // rules on contexts, fork() and stream capture.

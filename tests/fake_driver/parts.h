@@ -22,6 +22,9 @@ struct Cubin {
 /// Nothing if it is no ELF file.
 std::optional<Cubin> read_cubin(const void* image);
 
+/// The same facts about PTX. Nothing if it is none.
+std::optional<Cubin> read_ptx(std::string_view text);
+
 /// The limits that cuTensorMapEncodeTiled documents, for maps without interleaving.
 bool is_valid_map(const void* map, CUtensorMapDataType type, unsigned rank, const void* base,
                   const cuuint64_t* dims, const cuuint64_t* strides, const cuuint32_t* box,

@@ -19,9 +19,10 @@ print(hotforge.system_info().nvrtc_path)
 print(hotforge.inspect("workload.json", "ptx", target="h100")[0].text)
 print(hotforge.counters())
 """
-FROM_VLLM = """
+FROM_ENGINE = """
+import sys
 from importlib.metadata import entry_points
-(entry,) = entry_points(group="vllm.general_plugins")
+(entry,) = entry_points(group=sys.argv[1])
 entry.load()()
 print(entry.name, entry.value)
 """
@@ -68,7 +69,8 @@ def check_installed_package():
     assert Path(nvrtc).is_relative_to(Path("env").resolve())
     assert any("wgmma.mma_async" in line for line in ptx)
     assert "compiles=0" in counters
-    assert run("env/bin/python", "-c", FROM_VLLM) == "hotforge hotforge_plugin:vllm\n"
+    for engine, group in (("vllm", "vllm.general_plugins"), ("sglang", "sglang.srt.plugins")):
+        assert run("env/bin/python", "-c", FROM_ENGINE, group) == f"hotforge hotforge_plugin:{engine}\n"
 
     for cuda in ("12", "13"):
         driver = (f"LD_LIBRARY_PATH={os.environ['BUILD']}/fake_driver", f"FAKE_CUDA_VERSION={cuda}000")
@@ -77,21 +79,29 @@ def check_installed_package():
         assert Path(info["nvrtc_path"]).is_relative_to(Path("env").resolve())
 
     (package,) = Path("env").resolve().glob("lib/*/site-packages/hotforge")
-    needed = run("ldd", package / "hotforge", *package.glob("*.so"))
-    system = r"ld-linux|lib(c|m|dl|pthread|gcc_s|stdc\+\+)\.so"
-    assert all(re.search(system, path) or str(package) in path for path in re.findall(r"=> (.+)", needed))
+    check_needs_only_the_system(package / "hotforge", *package.glob("*.so"))
+
+
+def check_needs_only_the_system(*binaries):
+    needed = set(re.findall(r"(\S+)\.so\S* => /", run("ldd", *binaries)))
+    assert "not found" not in run("ldd", *binaries)
+    assert (
+        {"libc"} <= needed <= {"libc", "libm", "libdl", "libpthread", "libgcc_s", "libstdc++", "libhotforge"}
+    )
 
 
 def test_wheel():
     run("git", "clone", "--quiet", clone(), "source")
-    pip("wheel", "--no-deps", "./source")
+    run("make", "-C", "source", "wheel")
+    Path("source/dist").rename("dist")
     shutil.rmtree("source")
-    (wheel,) = Path().glob("hotforge-*.whl")
+    (wheel,) = Path("dist").iterdir()
+    assert "manylinux_2_" in wheel.name
     assert ("abi3" in wheel.name) == (sys.version_info >= (3, 12))
     names = ("_native.pyi", "_operations.py", "py.typed", "compat/flash_attn.py", "engines/vllm/worker.py")
     wanted = {f"hotforge/{name}" for name in names}
     assert wanted <= set(zipfile.ZipFile(wheel).namelist())
-    pip("install", wheel)
+    pip("install", "--only-binary", ":all:", wheel)
     check_installed_package()
 
 
@@ -121,6 +131,7 @@ def test_find_package():
     bindings = {"operations", "Operation::check_overlap", "detail::find_plan", "detail::prepare"}
     bindings |= {"custom::parse_spec", "custom::spec_text", "custom::form_of_absent"}
     (library,) = prefix.glob("lib*/**/libhotforge.so")
+    check_needs_only_the_system(library, prefix / "bin/hotforge")
     declared = set(
         re.findall(r"\w+", "".join(each.read_text() for each in prefix.glob("include/hotforge/*")))
     )

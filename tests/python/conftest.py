@@ -36,6 +36,14 @@ def gpu():
     yield from inference("cuda")
 
 
+@pytest.fixture
+def arch(gpu):
+    """90 for SM90, as hotforge sees it: under HOTFORGE_EMULATE, PyTorch sees another."""
+    import hotforge
+
+    return int(hotforge.system_info().gpus[0].architecture.strip("sm_a"))
+
+
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "stand_in"])
 def device(request):
     return request.getfixturevalue(request.param)

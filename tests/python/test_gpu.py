@@ -215,7 +215,7 @@ def test_a_compiled_call_takes_masks_and_runtimes_made_outside_it():
     @torch.compile(fullgraph=True, backend="aot_eager")
     def halves(q, k, v, mask):
         options = {"mask": mask, "runtime": runtime, "out_dtype": "fp32", "return_lse": True}
-        half = hotforge.flash_attention(q, k, v, config={"family": "fa3"}, **options)
+        half = hotforge.flash_attention(q, k, v, config={"family": "fa2"}, **options)
         return hotforge.merge_attention(*half, *half, return_lse=True)
 
     for gain in (1, 3):

@@ -15,8 +15,8 @@ def tuning(tmp_path):
 
 
 @pytest.fixture
-def hopper(gpu):
-    if torch.cuda.get_device_capability() < (9, 0):
+def hopper(arch):
+    if arch < 90:
         pytest.skip("needs TMA and clusters")
 
 

@@ -13,8 +13,8 @@ UNEVEN = [(1, 3001), (2, 1), (0, 70), (3, 64), (1, 0), (5, 777)]
 
 
 @pytest.fixture(params=FAMILIES)
-def family(request, gpu):
-    if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+def family(request, arch):
+    if request.param == "wgmma" and arch != 90:
         pytest.skip("wgmma needs SM90")
     return f"family={request.param}"
 
@@ -62,9 +62,9 @@ def test_random_cases(family, seed):
         passes(case, family)
 
 
-def test_every_setting(gpu):
+def test_every_setting(arch):
     configs = ["family=mma bm=16 stages=2 blocks=2", "family=mma bm=32 stages=3", "family=mma least_share=9"]
-    if torch.cuda.get_device_capability() == (9, 0):
+    if arch == 90:
         configs += [f"family=wgmma {pins}" for pins in ("tma=0", "streaming=1", "lag=0", "least_share=7")]
     passes(Case([*UNEVEN, (1, 40000)], heads=64), *configs)
     passes(Case([(4, 5000)], heads=64, cache="e4m3_656", top_k=2048), *configs)
