@@ -19,7 +19,9 @@ TIMED = {
     "torch_topk": "torch",
     "floor": "read floor",
 }
-LABELS = {"fa3_upstream": "upstream FA3", **TIMED, "flex": "FlexAttention"}
+RECORDED = {"fa3_upstream": "upstream FA3", "flashinfer": "FlashInfer", "fa4": "FA4", "flex": "FlexAttention"}
+LABELS = TIMED | RECORDED
+FORMS = ("untuned", "tuned")
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,19 @@ class Figure:
         return LABELS.get(self.name, self.name) + self.mark
 
 
-def ours(record: Record, key: str = "us") -> float | None:
-    value: float | None = record["times"].get("hotforge", {}).get(key)
+def ours(record: Record, form: str = "untuned", key: str = "us") -> float | None:
+    """A run with no `--tuned` times hotforge once, and that is tuned if its own cache had the case."""
+    first = record["times"].get("hotforge", {})
+    if first.get("origin") == "tuned":
+        forms = {"tuned": first}
+    else:
+        forms = {"untuned": first, "tuned": record["times"].get("tuned", {})}
+    value: float | None = forms.get(form, {}).get(key)
     return value
 
 
-def lacks_kernel(record: Record) -> bool:
-    return "skipped" in record["times"].get("hotforge", {})
+def failed(record: Record) -> bool:
+    return any("error" in record["times"].get(name, {}) for name in ("hotforge", "tuned"))
 
 
 def others(record: Record, key: str = "us") -> dict[str, Figure]:
@@ -49,15 +57,16 @@ def others(record: Record, key: str = "us") -> dict[str, Figure]:
     return {
         name: Figure(name, time[key], "" if run and time.get("run") == run else OTHER_RUN)
         for name, time in [*record["other"].items(), *record["times"].items()]
-        if name != "hotforge" and key in time
+        if name not in ("hotforge", "tuned") and key in time
     }
 
 
-def speedup(record: Record) -> tuple[float, Figure] | None:
-    """hotforge's speed over that of the fastest peer, and that peer."""
-    us = ours(record)
-    peers = [figure for figure in others(record).values() if figure.name != "floor"]
-    if us is None or not peers:
-        return None
-    best = min(peers, key=lambda figure: figure.us)
-    return best.us / us, best
+def fastest_peer(record: Record) -> Figure | None:
+    peers = (figure for figure in others(record).values() if figure.name != "floor")
+    return min(peers, key=lambda figure: figure.us, default=None)
+
+
+def speedup(record: Record, form: str) -> float | None:
+    """hotforge's speed over that of the fastest peer."""
+    us, peer = ours(record, form), fastest_peer(record)
+    return peer.us / us if us and peer else None

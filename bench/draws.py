@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from bench import top_k_draws
 from bench.trial import Case
@@ -126,10 +127,17 @@ def latent(chance: random.Random) -> Case:
     return {"id": name, **case, "batch": batch}
 
 
-# How a case is drawn, and its peers.
-KINDS: dict[str, tuple[Callable[[random.Random], Case], tuple[str, ...]]] = {
-    "attention": (attention, ("fa3",)),
-    "latent": (latent, ("fa3", "flashmla")),
-    "nvfp4": (nvfp4, ("marlin", "cublas_bf16")),
-    "top_k": (top_k_draws.draw, ("vllm_topk",)),
+@dataclass(frozen=True)
+class Kind:
+    title: str
+    draw: Callable[[random.Random], Case]
+    # Each is with the fastest of some peers.
+    comparisons: list[list[str]]
+
+
+KINDS = {
+    "attention": Kind("Attention", attention, [["fa3"]]),
+    "latent": Kind("Latent attention", latent, [["fa3", "flashmla"]]),
+    "nvfp4": Kind("NVFP4 products", nvfp4, [["marlin"], ["cublas_bf16"]]),
+    "top_k": Kind("Top-k", top_k_draws.draw, [["vllm_topk"]]),
 }

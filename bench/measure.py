@@ -1,5 +1,6 @@
 """Measures one case on the GPU."""
 
+import functools
 import gc
 import importlib
 import platform
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ import torch
 import hotforge
 from bench import floor, host, peers, timing
 from bench.results import Record
-from bench.trial import Case, Request, UnavailableError, WrongResultError
+from bench.trial import Case, Entry, Request, Trial, UnavailableError, WrongResultError
 
 SUSTAINED_CASES = {"prefill/llama8b-4x4k"}
 
@@ -74,11 +76,24 @@ def _outcome(error: Exception) -> Record:
     return {"error": f"{type(error).__name__}: {error}".splitlines()[0][:300]}
 
 
+@functools.cache
+def _runtime(shipped: Path) -> hotforge.Runtime:
+    return hotforge.Runtime(shipped=[shipped])
+
+
+def _entries(trial: Trial, request: Request) -> dict[str, Callable[[], Entry]]:
+    """Names such as "floor/264" and "floor/528" are forms of one implementation, of which the fastest counts."""
+    ours: dict[str, Callable[[], Entry]] = {"hotforge": functools.partial(trial.ours, config=request.config)}
+    if request.tuned:
+        ours["tuned"] = functools.partial(trial.ours, runtime=_runtime(request.tuned))
+    return ours | trial.peers | floor.entries(trial.flops, trial.bytes)
+
+
 def _kernel_times(case: Case, request: Request, settled: Record, announce: Callable[[str], None]) -> Record:
-    trial = importlib.import_module(f"bench.ops.{case['op']}").build(case, request.config)
+    trial = importlib.import_module(f"bench.ops.{case['op']}").build(case)
     times: dict[str, Record] = {}
     replays, entries = {}, {}
-    for form, prepare in (trial.entries | floor.entries(trial.flops, trial.bytes)).items():
+    for form, prepare in _entries(trial, request).items():
         name = form.partition("/")[0]
         if name in settled:
             times[name] = settled[name]

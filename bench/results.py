@@ -3,8 +3,9 @@
 {"version": 1,
  "runs": {RUN: hardware and versions},
  "other_run": where the `other` figures were measured,
+ "engines": {TITLE: what bench.engine measured}, "sweeps": {KIND: what bench.sweep did},
  "tuning": what bench.tuning measured, "deployment": what deploy.sh did,
- "cases": {ID: {"flops", "bytes", "target_us", "other": {NAME: figures},
+ "cases": {ID: {"flops", "bytes", "other": {NAME: figures},
                 "times": {NAME: {"run": RUN, and "us" with more facts, "error" or "skipped"}}}}}
 """
 
@@ -38,20 +39,14 @@ def save(results: Results, path: Path) -> None:
     draft.replace(path)
 
 
-def scaled_target(peers: Record, case_id: str, times: Record) -> float | None:
-    """A target follows the yardstick's time on this machine, within the limit that peers.json sets."""
-    known = peers["cases"].get(case_id, {})
-    if "target_us" not in known:
-        return None
-    yardstick = known.get("scale_by")
-    factor = times[yardstick]["us"] / known["us"][yardstick] if "us" in times.get(yardstick, {}) else 1
-    limit = peers["target_scaling"]["limit"]
-    return float(round(known["target_us"] * min(max(factor, 1 - limit), 1 + limit), 1))
+def put(path: Path, section: str, name: str, record: Record) -> None:
+    results = load(path)
+    results.setdefault(section, {})[name] = record
+    save(results, path)
 
 
 def merge(results: Results, peers: Record, run: str, facts: Record, case_id: str, measured: Record) -> Record:
     """Adds one case's new times, keeps those of whoever was not timed, and returns the case."""
-    known = peers["cases"].get(case_id, {})
     record: Record = results["cases"].setdefault(case_id, {})
     kept = {
         name: time
@@ -64,12 +59,7 @@ def merge(results: Results, peers: Record, run: str, facts: Record, case_id: str
         for name, time in measured["times"].items()
         if not ("skipped" in time and "us" in kept.get(name, {}))
     }
-    record["other"] = {name: {"us": us} for name, us in known.get("us", {}).items()}
-    for name, figures in known.get("more", {}).items():
-        record["other"].setdefault(name, {}).update(figures)
-    ours = record["times"].get("hotforge", {}).get("run")
-    beside = {name: time for name, time in record["times"].items() if time["run"] == ours}
-    record["target_us"] = scaled_target(peers, case_id, beside)
+    record["other"] = peers["cases"].get(case_id, {})
 
     results["runs"][run] = facts
     used = {time["run"] for case in results["cases"].values() for time in case["times"].values()}

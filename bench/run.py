@@ -11,18 +11,16 @@ from bench.cases import WORKLOADS, all_cases
 from bench.comparison import TIMED
 from bench.results import Record
 from bench.trial import Case, Request
-from bench.worker import ProcessLostError, Worker
+from bench.worker import ProcessLostError, Worker, untuned
 
 
-def summary(case_id: str, times: Record, target: float | None) -> str:
+def summary(case_id: str, times: Record) -> str:
     """One line of times, and one more for each implementation that has none."""
     timed = {name: time for name, time in times.items() if "us" in time}
     ours = timed.pop("hotforge", {})
     words = [f"{case_id:30}"]
     if ours:
         words.append(f"hotforge {ours['us']:8.1f}")
-        if target:
-            words.append(f"target {target} ({'met' if ours['us'] <= target else 'MISSED'})")
     words += [f"{name} {time['us']}" for name, time in timed.items()]
     words += [
         f"{name} sustained {time['sustained_us']}" for name, time in timed.items() if "sustained_us" in time
@@ -37,7 +35,9 @@ def parser() -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(prog="python3 -m bench.run", description=__doc__)
     add = result.add_argument
     add("--case", action="append", metavar="PREFIX", help="only the cases whose id starts so; repeatable")
-    add("--only", action="append", default=[], choices=["hotforge", *TIMED], help="whom to time; repeatable")
+    names = ["hotforge", "tuned", *TIMED]
+    add("--only", action="append", default=[], choices=names, help="whom to time; repeatable")
+    add("--tuned", type=Path, metavar="FILE", help="time hotforge untuned, and with this cache file")
     add("--config", action="append", default=[], metavar="NAME=VALUE", help="pin a config value of hotforge")
     add("--workload", action="append", type=Path, metavar="FILE", help="in place of both files; repeatable")
     add("--results", type=Path, default=results.PATH, metavar="FILE", help="the file to merge into")
@@ -69,9 +69,9 @@ def measure_all(cases: list[Case], request: Request, merged: results.Results, pa
                 print(f"{case['id']:30}  skipped: bench/ops has no {case['op']}.py", flush=True)
                 continue
             measured = worker.measure(case)
-            record = results.merge(merged, peers, run, worker.facts, case["id"], measured)
+            results.merge(merged, peers, run, worker.facts, case["id"], measured)
             results.save(merged, path)
-            print(summary(case["id"], measured["times"], record["target_us"]), flush=True)
+            print(summary(case["id"], measured["times"]), flush=True)
             passed &= not any("error" in time for time in measured["times"].values())
     return passed
 
@@ -82,14 +82,17 @@ def main() -> int:
     # Everything that can be refused is read before torch is imported, which takes seconds.
     if options.samples < 1:
         arguments.error(f"--samples is {options.samples}; pass 1 or more")
+    if options.tuned and not options.tuned.is_file():
+        arguments.error(f"--tuned {options.tuned} is not a file; python3 -m bench.tuning --keep writes one")
     try:
         cases = chosen(all_cases(options.workload or WORKLOADS), options.case or [""], options.after)
         merged = results.load(options.results)
     except (OSError, ValueError) as error:
         arguments.error(str(error))
-    request = Request(options.only, " ".join(options.config) or None, options.samples)
+    request = Request(options.only, " ".join(options.config) or None, options.samples, options.tuned)
     try:
-        return 0 if measure_all(cases, request, merged, options.results) else 1
+        with untuned() if options.tuned else contextlib.nullcontext():
+            return 0 if measure_all(cases, request, merged, options.results) else 1
     except ProcessLostError as error:
         arguments.exit(1, f"The run cannot go on: {error}\n")
 

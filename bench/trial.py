@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 Case = dict[str, Any]
@@ -50,9 +51,10 @@ class Trial:
 
     flops: int
     bytes: int
-    # Each is called only if it is to be timed, and may fail alone. Names such as "floor/264" and "floor/528"
-    # are forms of one implementation, of which the fastest counts.
-    entries: dict[str, Callable[[], Entry]]
+    # It takes the keywords `config` and `runtime` of hotforge's calls.
+    ours: Callable[..., Entry]
+    # Each is called only if it is to be timed, and may fail alone.
+    peers: dict[str, Callable[[], Entry]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Request:
     # Pins for hotforge.
     config: str | None = None
     samples: int = 5
+    # A cache file with tunings. hotforge is timed with it too, under the name "tuned".
+    tuned: Path | None = None
 
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only

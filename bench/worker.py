@@ -1,10 +1,13 @@
 """Measures cases in a process of their own, since a kernel can fault, hang or end the process."""
 
 import collections
+import contextlib
 import multiprocessing
 import os
 import sys
+import tempfile
 import threading
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -20,6 +23,14 @@ MOST_LOSSES = 3
 
 class ProcessLostError(Exception):
     """The measuring process ended or stopped answering."""
+
+
+@contextlib.contextmanager
+def untuned() -> Iterator[None]:
+    """Gives the workers that start after it an empty cache, which holds no tunings."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(HOTFORGE_CACHE=f"{folder}/kernels.db", HOTFORGE_SHIPPED="", HOTFORGE_MODE="compile")
+        yield
 
 
 def _compile_ahead(cases: list[Case], config: str | None) -> None:

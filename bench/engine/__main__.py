@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.metadata
 import json
 import os
 import sys
@@ -9,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from bench import BUILD
+from bench import BUILD, results
 from bench.engine import check, models, shadow, speed
 from bench.engine.server import Server
 from bench.engine.sglang_server import SglangServer
@@ -51,7 +52,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--calls-only", action="store_true", help="check with no stock engine, and so no texts"
     )
-    parser.add_argument("--results", type=Path, help="a JSON file to write")
+    parser.add_argument("--results", type=Path, default=results.PATH, help="the file that speeds go into")
     return parser.parse_intermixed_args()
 
 
@@ -76,6 +77,13 @@ def _options(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
     return options | dict(arguments.options)
 
 
+def _title(arguments: argparse.Namespace) -> str:
+    """What tells this run's speeds from others'."""
+    words = [f"{arguments.engine} {importlib.metadata.version(arguments.engine)}", arguments.model]
+    words += [f"{arguments.layers} layers"] if arguments.model in _OWN else []
+    return ", ".join([*words, *(f"{name}={value}" for name, value in arguments.options)])
+
+
 def main() -> int:
     arguments = _arguments()
     # The engine's processes need this package, and the plugin's entry point.
@@ -91,17 +99,16 @@ def main() -> int:
 
         if arguments.task == "speed":
             both = {"stock": start({"HOTFORGE_ENABLE": ""}), "hotforge": start(plugin)}
-            results = speed.measure(both, arguments.rounds)
-            print(speed.table(results), flush=True)
-        else:
-            ours = start(plugin | {shadow.VARIABLE: "1"})
-            stock = None if arguments.calls_only else start({"HOTFORGE_ENABLE": ""})
-            batches = check.token_batches() if arguments.model in _OWN else check.text_batches()
-            results = check.check(ours, stock, batches)
-            print(json.dumps(results), flush=True)
-        if arguments.results:
-            arguments.results.write_text(json.dumps(results, indent=1) + "\n")
-    return 1 if results.get("faults") else 0
+            speeds = speed.measure(both, arguments.rounds)
+            print(speed.table(speeds), flush=True)
+            results.put(arguments.results, "engines", _title(arguments), speeds)
+            return 0
+        ours = start(plugin | {shadow.VARIABLE: "1"})
+        stock = None if arguments.calls_only else start({"HOTFORGE_ENABLE": ""})
+        batches = check.token_batches() if arguments.model in _OWN else check.text_batches()
+        findings = check.check(ours, stock, batches)
+        print(json.dumps(findings), flush=True)
+        return 1 if findings["faults"] else 0
 
 
 if __name__ == "__main__":

@@ -159,7 +159,7 @@ def _sdpa(backend: Any, causal: bool, *tensors: Any) -> Any:
     return out.transpose(1, 2)
 
 
-def build(case: Case, config: str | None) -> Trial:
+def build(case: Case) -> Trial:
     problem = Problem(case)
     flops, read, written = problem.work()
     first = problem.inputs()
@@ -167,8 +167,8 @@ def build(case: Case, config: str | None) -> Trial:
     copies = [first, *(problem.inputs() for _ in range(copies_for(read, held) - 1))]
     check = problem.reference(first).check
 
-    def ours() -> Entry:
-        options: dict[str, Any] = {"causal": problem.causal, "window": problem.sides, "config": config}
+    def ours(**choice: Any) -> Entry:
+        options: dict[str, Any] = {"causal": problem.causal, "window": problem.sides, **choice}
         options["batch_invariant"] = problem.batch_invariant
         if problem.slopes is not None:
             options["mask"] = hotforge.Mask.custom(
@@ -198,7 +198,7 @@ def build(case: Case, config: str | None) -> Trial:
         return checked([functools.partial(_sdpa, backend, causal, *each) for each in heads_first()], check)
 
     narrow_q = problem.q_dtype != problem.dtype
-    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
+    entries: dict[str, Callable[[], Entry]] = {}
     if problem.q_dtype == problem.kv_dtype and problem.slopes is None and not problem.batch_invariant:
         if problem.depth <= fa3.MAX_DEPTH:
             entries["fa3"] = flash_attention_3
@@ -206,4 +206,4 @@ def build(case: Case, config: str | None) -> Trial:
         same_mask = not problem.window and (not problem.causal or problem.queries[0] in (1, problem.keys[0]))
         if problem.uniform and same_mask and not narrow_q and problem.depth <= SDPA_MAX_DEPTH:
             entries |= {name: functools.partial(sdpa, backend) for name, backend in SDPA.items()}
-    return Trial(flops, read + written, entries)
+    return Trial(flops, read + written, ours, entries)

@@ -72,7 +72,7 @@ def _torch_int4(m: int, n: int, k: int) -> Entry:
     return checked(calls, functools.partial(_check, exact, PEER_TOLERANCE))
 
 
-def build(case: Case, config: str | None) -> Trial:
+def build(case: Case) -> Trial:
     if case.keys() - KEYS:
         raise ValueError(f"{case} has a key that this benchmark cannot build")
     m, n, k = case.get("m", 1), case["n"], case["k"]
@@ -82,9 +82,10 @@ def build(case: Case, config: str | None) -> Trial:
     # Decoding waits for the GPU, so nothing is still writing the weights when constant_weights reads them.
     exact = a.double() @ _decode(packed[_columns(n)], scales.double()[_columns(n)], global_scale).T
     check_peer = functools.partial(_check, exact, PEER_TOLERANCE)
-    options = {"config": config, "constant_weights": case.get("constant_weights", False)}
+    constant_weights = case.get("constant_weights", False)
 
-    def ours() -> Entry:
+    def ours(**choice: Any) -> Entry:
+        options = {"constant_weights": constant_weights, **choice}
         plan = hotforge.prepare_fp4_gemv(a, packed, scales, global_scale=global_scale, **options)
         poisoned = torch.full((m, n), math.nan, dtype=a.dtype)
         hotforge.fp4_gemv(a, packed, scales, global_scale, poisoned, **options)
@@ -99,12 +100,12 @@ def build(case: Case, config: str | None) -> Trial:
         ]
         return checked(calls, check_peer)
 
-    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
+    entries: dict[str, Callable[[], Entry]] = {}
     # The peers cannot read ahead, so such a case is set beside its plain twin and not beside them.
-    if not options["constant_weights"]:
+    if not constant_weights:
         entries["cublas_bf16"] = cublas
         if marlin.takes(n, k):
             entries["marlin"] = lambda: checked([marlin.product(*each) for each in copies], check_peer)
         if m <= INT4_MAX_ROWS and n % 8 == 0 and k % INT4_GROUP == 0:
             entries["torch_int4"] = functools.partial(_torch_int4, m, n, k)
-    return Trial(2 * m * n * k, read + 2 * m * n, entries)
+    return Trial(2 * m * n * k, read + 2 * m * n, ours, entries)

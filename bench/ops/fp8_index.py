@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -109,25 +108,22 @@ def _deep_gemm_takes(problem: Problem) -> bool:
     return layout and problem.heads in deep_gemm.HEADS and problem.depth == deep_gemm.DEPTH
 
 
-def build(case: Case, config: str | None) -> Trial:
+def build(case: Case) -> Trial:
     problem = Problem(case)
     first = problem.inputs()
     size = sum(first[name].nbytes for name in ("q", "k"))
     copies = [first, *(problem.inputs() for _ in range(copies_for(size) - 1))]
 
-    def ours() -> Entry:
-        plan = hotforge.prepare_fp8_index(**first, config=config)
+    def ours(**choice: Any) -> Entry:
+        plan = hotforge.prepare_fp8_index(**first, **choice)
         poisoned = torch.full((len(problem.seen), problem.max_keys), math.nan)
-        facts = problem.check(first, hotforge.fp8_index(**first, config=config, out=poisoned))
+        facts = problem.check(first, hotforge.fp8_index(**first, **choice, out=poisoned))
         # Each call allocates its result, as DeepGEMM's do.
-        calls = [functools.partial(hotforge.fp8_index, **inputs, config=config) for inputs in copies]
+        calls = [functools.partial(hotforge.fp8_index, **inputs, **choice) for inputs in copies]
         return Entry(calls, {**facts, "config": plan.config, "origin": plan.origin})
 
     def peer() -> Entry:
         calls = [_deep_gemm(problem, inputs) for inputs in copies]
         return checked(calls, lambda scores: problem.check(first, _as_hotforge_lays_out(problem, scores)))
 
-    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
-    if _deep_gemm_takes(problem):
-        entries["deepgemm"] = peer
-    return Trial(*problem.work(), entries)
+    return Trial(*problem.work(), ours, {"deepgemm": peer} if _deep_gemm_takes(problem) else {})

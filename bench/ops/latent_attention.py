@@ -163,15 +163,15 @@ def _flash_mla_takes(problem: Problem) -> bool:
     return bool(whole_tiles and problem.dtype == torch.bfloat16)
 
 
-def build(case: Case, config: str | None) -> Trial:
+def build(case: Case) -> Trial:
     problem = Problem(case)
     flops, read, written = problem.work()
     first = problem.inputs()
     copies = [first, *(problem.inputs() for _ in range(copies_for(read, first["cache"].nbytes) - 1))]
     check = problem.reference(first).check
 
-    def ours() -> Entry:
-        options = {"scale": problem.scale, "v_depth": problem.v_depth, "config": config}
+    def ours(**choice: Any) -> Entry:
+        options = {"scale": problem.scale, "v_depth": problem.v_depth, **choice}
         calls = [
             functools.partial(hotforge.latent_attention, **each, **problem.bounds(), **options)
             for each in copies
@@ -182,9 +182,9 @@ def build(case: Case, config: str | None) -> Trial:
         )
         return Entry(calls, {**check(calls[0](out=poisoned)), "config": plan.config, "origin": plan.origin})
 
-    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours}
+    entries: dict[str, Callable[[], Entry]] = {}
     if problem.kv_dtype in DTYPES and (problem.v_depth, problem.depth - problem.v_depth) in FA3_DEPTHS:
         entries["fa3"] = lambda: checked([_fa3(problem, inputs) for inputs in copies], check)
     if _flash_mla_takes(problem):
         entries["flashmla"] = lambda: checked([_flash_mla(problem, inputs) for inputs in copies], check)
-    return Trial(flops, read + written, entries)
+    return Trial(flops, read + written, ours, entries)

@@ -53,7 +53,7 @@ def _torch_top_k(scores: Any, k: int) -> Any:
     return scores.topk(k, sorted=False).indices
 
 
-def build(case: Case, config: str | None) -> Trial:
+def build(case: Case) -> Trial:
     if case.keys() - KEYS or case.get("scores", "normal") not in SCORES:
         raise ValueError(f"{case} has a key or scores that this benchmark cannot build")
     rows, keys, k = case["rows"], case["keys"], case["k"]
@@ -67,8 +67,8 @@ def build(case: Case, config: str | None) -> Trial:
         scores[:, :keys] = draw(rows, keys)
     check = functools.partial(check_indices, copies[0][:, :keys], lengths=lengths)
 
-    def ours() -> Entry:
-        keywords: dict[str, Any] = {"out": torch.full((rows, k), keys, dtype=torch.int32), "config": config}
+    def ours(**choice: Any) -> Entry:
+        keywords: dict[str, Any] = {"out": torch.full((rows, k), keys, dtype=torch.int32), **choice}
         plan = hotforge.prepare_top_k(copies[0], k, key_ends=lengths, **keywords)
         calls = [functools.partial(hotforge.top_k, each, k, key_ends=lengths, **keywords) for each in copies]
         return checked(calls, lambda out: {**check(out), "config": plan.config, "origin": plan.origin})
@@ -80,7 +80,7 @@ def build(case: Case, config: str | None) -> Trial:
     def plain() -> Entry:
         return checked([functools.partial(_torch_top_k, scores[:, :keys], k) for scores in copies], check)
 
-    entries: dict[str, Callable[[], Entry]] = {"hotforge": ours, "vllm_topk": vllm}
+    entries: dict[str, Callable[[], Entry]] = {"vllm_topk": vllm}
     if k <= keys and not case.get("causal"):
         entries["torch_topk"] = plain
-    return Trial(0, read + 4 * rows * k, entries)
+    return Trial(0, read + 4 * rows * k, ours, entries)

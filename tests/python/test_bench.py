@@ -1,4 +1,4 @@
-"""The benchmark without a GPU: its bookkeeping, its checks, and its recovery from a lost process."""
+"""The benchmark without a GPU: its checks, and its recovery from a lost process."""
 
 import contextlib
 import functools
@@ -7,44 +7,17 @@ import subprocess
 import sys
 import time
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import plain
 import pytest
 import torch
 
-from bench import FOLDER, cases, chart, measure, peers, report, results, run, worker
+from bench import cases, measure, peers, worker
 from bench.ops import attention, fp4_gemv, fp8_index, latent_attention, top_k
 from bench.peers import deep_gemm, fa3, flash_mla, marlin
 from bench.trial import Entry, Request, Trial, UnavailableError, WrongResultError, copies_for
 
 E4M3 = torch.float8_e4m3fn
-PEERS = results.read_json(FOLDER / "peers.json")
-PREFILL, DECODE = "prefill/llama8b-4x4k", "decode/llama8b-1x32k"
-
-
-@pytest.fixture
-def merged(tmp_path):
-    return results.load(tmp_path / "absent.json")
-
-
-def add(merged, run_id, case_id, gpu="H100", **times):
-    times = {name: time if isinstance(time, dict) else {"us": time} for name, time in times.items()}
-    measured = {"flops": 550e9 if case_id == PREFILL else 1e6, "bytes": 134e6, "times": times}
-    return results.merge(merged, PEERS, run_id, {"gpu": gpu}, case_id, measured)
-
-
-def row(merged, name):
-    return next(
-        line for line in report.tables(merged, "chart.svg").splitlines() if line.startswith(f"| {name}")
-    )
-
-
-def test_recorded_figures_belong_to_cases_and_their_targets_can_be_scaled():
-    ids = [case["id"] for case in cases.all_cases(cases.WORKLOADS)]
-    assert len(set(ids)) == len(ids)
-    assert PEERS["cases"].keys() < set(ids)
-    assert all(case["scale_by"] in case["us"] for case in PEERS["cases"].values() if "scale_by" in case)
 
 
 def test_copies_pass_256_mb_within_limits():
@@ -57,88 +30,7 @@ def test_a_case_that_hotforge_cannot_read_does_not_keep_others_from_compiling_ah
     assert cases.known_to_hotforge([{"op": "typo"}, known, {**known, "typo": 1}]) == [known]
 
 
-@pytest.mark.parametrize(("cudnn", "target"), [(901.9, 783.9), (910.9, 791.7), (2000, 807.4), (100, 760.4)])
-def test_a_target_follows_its_yardstick_by_up_to_three_percent(merged, cudnn, target):
-    assert add(merged, "a", PREFILL, hotforge=700, cudnn=cudnn)["target_us"] == target
-
-
-def test_a_later_run_keeps_other_cases_and_marks_the_peers_it_did_not_time(merged):
-    add(merged, "a", PREFILL, hotforge=900, cudnn=910)
-    add(merged, "a", DECODE, hotforge=50, cudnn=55, fa2=60, floor=44)
-    assert row(merged, "llama8b-4x4k").startswith("| llama8b-4x4k | 900.0 | 776.0† | 910.0 | 1673.1† |")
-    assert "0.862x† **slower** | 790.9 **missed**" in row(merged, "llama8b-4x4k")
-    add(merged, "b", PREFILL, hotforge=700)
-    assert "| 700.0 | 776.0† | 910.0† | 1673.1† | 786 TFLOP/s | 1.109x† | 783.9 met" in row(
-        merged, "llama8b-4x4k"
-    )
-    assert "| 2.68 TB/s | 1.100x | 48.8 **missed**" in row(merged, "llama8b-1x32k")
-
-
-def test_times_from_another_gpu_and_unused_runs_are_dropped(merged):
-    add(merged, "a", PREFILL, hotforge=900, cudnn=910)
-    assert list(add(merged, "b", PREFILL, gpu="H200", hotforge=700)["times"]) == ["hotforge"]
-    assert list(merged["runs"]) == ["b"]
-
-
-def test_a_failure_replaces_an_older_time(merged):
-    add(merged, "a", PREFILL, hotforge=700)
-    record = add(merged, "b", PREFILL, hotforge={"error": "WrongResultError: row 3"}, cudnn=900)
-    assert "| no result |" in row(merged, "llama8b-4x4k")
-    assert "row 3" in run.summary(PREFILL, record["times"], None)
-    assert "no result" in chart.draw(merged["cases"], "H100")
-
-
-def test_a_missing_peer_keeps_its_older_time(merged):
-    add(merged, "a", PREFILL, hotforge=700, fa3=800)
-    add(merged, "b", PREFILL, hotforge=710, fa3={"skipped": "missing"})
-    assert "| 710.0 | 776.0† | 800.0† |" in row(merged, "llama8b-4x4k")
-
-
-def test_serving_cases_have_their_own_tables_and_may_lack_a_kernel(merged):
-    add(merged, "a", PREFILL, hotforge=700)
-    add(merged, "a", "prefill/page1", hotforge=400, fa3=440)
-    add(merged, "a", "topk/8x8k", hotforge={"skipped": "no top_k"}, vllm_topk=4.7)
-    text = report.tables(merged, "chart.svg")
-    assert "Geometric mean" not in text
-    assert text.index("| llama8b-4x4k") < text.index("as engines call it") < text.index("| page1")
-    assert "| 1.100x |" in row(merged, "page1")
-    assert row(merged, "8x8k").startswith("| 8x8k | no kernel | 4.7 |")
-    assert "topk" not in chart.draw(merged["cases"], "H100")
-
-
-def test_the_published_results_render():
-    assert "| llama8b-4x4k |" in report.tables(results.load(results.PATH), "chart.svg")
-
-
-def test_the_page_changes_only_between_its_markers(merged, tmp_path):
-    add(merged, "a", PREFILL, hotforge={"us": 970, "sustained_us": 1000})
-    add(merged, "a", DECODE, hotforge=40, cudnn=50)
-    add(merged, "a", "host/startup", hotforge={"first_call_cold_us": 1_200_000})
-    page = tmp_path / "performance.md"
-    page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n", encoding="utf-8")
-    report.write(merged, page)
-    text = page.read_text(encoding="utf-8")
-    assert (text[:6], text[-6:], "stale" in text) == ("above\n", "below\n", False)
-    assert "steady load: hotforge 1000, upstream FA3† 920" in text
-    assert "| First call, empty cache (ms) | 1200.0 | 750.0† |" in text
-    report.write(merged, page)
-    assert page.read_text(encoding="utf-8") == text
-
-    _, loss, win = ElementTree.parse(page.with_suffix(".svg")).findall("{*}rect")
-    assert (loss.get("fill"), loss.get("opacity")) == (chart.SLOWER, "0.5")
-    assert (win.get("fill"), win.get("opacity")) == (chart.FASTER, "1")
-    assert loss.get("width") == win.get("width")  # 0.8x and 1.25x
-
-
-def test_a_page_without_markers_is_left_alone(merged, tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text("mine\n")
-    with pytest.raises(ValueError, match="no place for the tables"):
-        report.write(merged, page)
-    assert page.read_text() == "mine\n"
-
-
-@pytest.mark.parametrize("option", ["--case", "--only", "--after", "--workload", "--samples"])
+@pytest.mark.parametrize("option", ["--case", "--only", "--after", "--workload", "--samples", "--tuned"])
 def test_a_typo_is_refused_before_torch_is_needed(option):
     done = subprocess.run([sys.executable, "-m", "bench.run", option, "typo"], capture_output=True, text=True)
     assert done.returncode == 2
@@ -263,7 +155,7 @@ SMALL_CASES = [
 
 def build(monkeypatch, op, case):
     monkeypatch.setattr(op, "copies_for", lambda *sizes: 2)
-    return op.build(case, None).entries
+    return op.build(case)
 
 
 def replace_peers(monkeypatch, change):
@@ -276,8 +168,8 @@ def replace_peers(monkeypatch, change):
 
 @pytest.mark.parametrize(("op", "case", "names"), SMALL_CASES)
 def test_a_peer_passes_the_check_only_with_the_right_answer(stand_in, monkeypatch, op, case, names):
-    entries = build(monkeypatch, op, case)
-    assert list(entries) == ["hotforge", *names.split()]
+    entries = build(monkeypatch, op, case).peers
+    assert list(entries) == names.split()
     replace_peers(monkeypatch, lambda out: out)
     assert all(len(entries[name]().calls) == 2 for name in names.split())
     replace_peers(monkeypatch, lambda out: out.roll(1, 0) if out.is_floating_point() else out - 1)
@@ -290,7 +182,7 @@ def test_a_peer_passes_the_check_only_with_the_right_answer(stand_in, monkeypatc
 def test_e4m3_queries_reach_hotforge_as_they_are(stand_in, monkeypatch, layout):
     plan = SimpleNamespace(config="family=fa3", origin="default")
     monkeypatch.setattr("hotforge.prepare_attention", lambda **_: plan)
-    entry = build(monkeypatch, attention, {**NARROW, **DRAFT, "layout": layout})["hotforge"]()
+    entry = build(monkeypatch, attention, {**NARROW, **DRAFT, "layout": layout}).ours()
     assert entry.calls[0].keywords["q"].dtype == torch.float8_e4m3fn
     assert entry.facts["error_share"] < 0.1
 
@@ -305,7 +197,7 @@ def test_the_bound_on_keys_sets_the_width_of_the_page_table():
 
 
 def test_no_peer_is_given_a_depth_of_512(monkeypatch):
-    assert list(build(monkeypatch, attention, {**GQA, "depth": 512, "batch": [[1, 1, 9]]})) == ["hotforge"]
+    assert not build(monkeypatch, attention, {**GQA, "depth": 512, "batch": [[1, 1, 9]]}).peers
 
 
 @pytest.mark.parametrize("indices", [[3, 3], [3, 1], [3, -1], [3, 4], [3, 2, 1, 0, 0]])
@@ -332,9 +224,9 @@ def serve_troubled_peers(*arguments):
         "hangs": lambda: time.sleep(600),
     }
 
-    def build_trial(case, config):
+    def build_trial(case):
         entries = {name: troubles[name] for name in case["troubles"]}
-        return Trial(1000, 1, {"hotforge": lambda: Entry([5]), **entries, "last": lambda: Entry([7])})
+        return Trial(1000, 1, lambda **_: Entry([5]), {**entries, "last": lambda: Entry([7])})
 
     sys.modules["bench.ops.troubled"] = SimpleNamespace(build=build_trial)
     measure.start, measure._healthy = dict, lambda: True

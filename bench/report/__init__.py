@@ -1,0 +1,1 @@
+"""The results file as the tables and charts of docs/performance.md."""
