@@ -82,7 +82,7 @@ def _runtime(shipped: Path) -> hotforge.Runtime:
 
 
 def _entries(trial: Trial, request: Request) -> dict[str, Callable[[], Entry]]:
-    """Names such as "floor/264" and "floor/528" are forms of one implementation, of which the fastest counts."""
+    """Names such as "floor/264" and "floor/528" are forms of one implementation. The fastest counts."""
     ours: dict[str, Callable[[], Entry]] = {"hotforge": functools.partial(trial.ours, config=request.config)}
     if request.tuned:
         ours["tuned"] = functools.partial(trial.ours, runtime=_runtime(request.tuned))

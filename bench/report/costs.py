@@ -31,11 +31,12 @@ def host(cases: dict[str, Record]) -> list[str]:
 
 def defaults(record: Record) -> list[str]:
     listed, drawn = record["listed"], record["drawn"]
+    drift = max(map(tuning.drift, drawn.values()))
     return [
         "## Defaults and tuning",
         f"In the geometric mean, untuned defaults take {tuning.gap(listed):.1%} longer than tuned configs on "
-        f"{len(listed)} named cases, and {tuning.gap(drawn):.1%} longer on {len(drawn)} attention shapes drawn at "
-        f"random. Tuning those again changes no time by more than {max(map(tuning.drift, drawn.values())):.1%}. "
+        f"{len(listed)} named cases, and {tuning.gap(drawn):.1%} longer on {len(drawn)} attention shapes "
+        f"drawn at random. Tuning those again changes no time by more than {drift:.1%}. "
         f"These are the tuner's own times, on an {record['gpu']}.",
     ]
 
