@@ -78,5 +78,7 @@ struct Family {
 std::string shared_memory_flaw(const Gpu& gpu, int bytes, int blocks = 1);
 /// The same for an estimate of a thread's registers.
 std::string register_flaw(int needed, int available);
+/// The most that a thread can have.
+inline constexpr int kThreadRegisters = 255;
 
 }  // namespace hotforge

@@ -35,7 +35,6 @@ int tile_registers(const Variant& v, const Settings& s) {
 // The rest of the kernel needs at least the first count. With the second it is safe from spills.
 constexpr int kSpareRegisters = 56;
 constexpr int kAmpleRegisters = 76;
-constexpr int kThreadRegisters = 255;
 
 std::string flaw(const AttentionProblem& problem, const Gpu& gpu, const Config& config) {
   const Variant& v = problem.variant;

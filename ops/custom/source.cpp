@@ -65,8 +65,9 @@ std::string parameter_checks(const Binding& binding, Role role) {
   }
   // Naming a template in a function instantiates it, with no relocation for the driver to resolve.
   return fmt::format(
-      "#line 1 \"arguments of {0}\"\nusing hotforge_entry = decltype(&{1});\n"
-      "inline void hotforge_instantiate() {{ (void)&{1}; }}\n"
+      "#line 1 \"arguments of {0}\"\nusing hotforge_entry = "
+      "decltype(hotforge::custom::kernel_pointer(&{1}));\n"
+      "inline void hotforge_instantiate() {{ (void)static_cast<hotforge_entry>(&{1}); }}\n"
       "namespace hotforge::custom::checks {{\nusing Parameters = custom::Parameters<hotforge_entry>;\n"
       "static_assert(Parameters::kCount == {2}, \"the arguments are {3}; give {1} those {2} "
       "parameters\");\n{4}}}\n",

@@ -46,7 +46,7 @@ std::string flaw(const GemvProblem& problem, const Gpu& gpu, const Config& confi
     return reason + "; raise splits";
   // Each quarter of an SM has 512 registers a lane, which it hands out in eights.
   return register_flaw(kWorkingRegisters + (layout.held ? layout.slabs * ceil_div(layout.tokens, 8) * 32 : 0),
-                       std::min(255, 512 / ceil_div(s.resident() * s.warps, 4) / 8 * 8));
+                       std::min(kThreadRegisters, 512 / ceil_div(s.resident() * s.warps, 4) / 8 * 8));
 }
 
 // How many times `units` comes nearest to kUnitsInFlight.

@@ -41,7 +41,7 @@ std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& c
   if (std::string reason = shared_memory_flaw(gpu, s.shared_bytes(), s.blocks); !reason.empty())
     return reason;
   return register_flaw(bookkeeping + s.warp_rows / gemm::kStripRows * (s.bm / 2 + 16),
-                       std::min(255, 65536 / (s.threads() * s.blocks) / 8 * 8));
+                       std::min(kThreadRegisters, 65536 / (s.threads() * s.blocks) / 8 * 8));
 }
 
 // The longest stages of which three or four fit.

@@ -24,6 +24,10 @@ struct Nth<kIndex, First, Rest...> {
   using Type = Select<kIndex == 0, First, typename Nth<kIndex - 1, Rest...>::Type>;
 };
 
+/// Picks a kernel from among functions of its name that return values, such as CUDA's `norm`.
+template <class... All>
+__device__ auto kernel_pointer(void (*kernel)(All...)) -> decltype(kernel);
+
 template <class Function>
 struct Parameters;
 template <class... All>

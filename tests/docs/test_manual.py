@@ -179,9 +179,9 @@ def test_files_that_a_page_adds_to_the_tree_compile():
             calls += re.search(r"namespace (\S+) \{", text)[1] + "::Kernel<Traits>::run({});"
     assert calls
     headers = {name: text for name, text in files.items() if name.endswith(".cuh")}
-    source += f"__global__ void all(float*) {{ {calls} }}"
+    source += f"__global__ void snippets(float*) {{ {calls} }}"
     out = hotforge.Kernel.output("out", "fp32", [1])
-    kernel = hotforge.Kernel("all", source=source, headers=headers, arguments=[out], grid=[1], block=[1])
+    kernel = hotforge.Kernel("snippets", source=source, headers=headers, arguments=[out], grid=[1], block=[1])
     run_forked(lambda: kernel.prepare(torch.empty(1)))
 
 

@@ -121,6 +121,16 @@ def test_calls_and_plans_on_the_fake_driver(tmp_path):
     assert calls == [{"T": "bf16", "rows": 5, "N": 64, "eps": pytest.approx(1e-6)}, {"n": 5, "value": 2}]
 
 
+def test_a_kernel_may_have_the_name_of_a_cuda_function(tmp_path):
+    script = """
+from hotforge import Kernel, bench
+out = Kernel.output("out", "fp32", [1])
+kernel = Kernel("norm", source="__global__ void norm(float*) {}", arguments=[out], grid=[1], block=[1])
+print(bench(kernel.workload({}))[0].ok)"""
+    driver = os.environ["FAKE_DRIVER"]
+    assert python("-c", script, LD_LIBRARY_PATH=driver, HOTFORGE_CACHE=tmp_path / "c.db") == "True\n"
+
+
 def test_the_gpu_tests_kernels_and_their_references_compile_and_load(tmp_path):
     script = """
 import own_kernels as own, hotforge
