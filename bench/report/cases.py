@@ -61,11 +61,9 @@ def _group(title: str, cases: dict[str, Record]) -> list[str]:
     header = ["case", *FORMS, *peers.values(), *(f"{form} gain" for form in FORMS), "rate"]
     parts = [f"### {title}", table(header, rows)]
     for case_id, record in cases.items():
-        if us := ours(record, "untuned", "sustained_us"):
-            theirs = "".join(
-                f", {each.label} {each.us:.0f}" for each in others(record, "sustained_us").values()
-            )
-            parts.append(f"`{case_id}` under a second of steady load: hotforge {us:.0f}{theirs}.")
+        if steady := [f"{form} {us:.0f}" for form in FORMS if (us := ours(record, form, "sustained_us"))]:
+            steady += [f"{each.label} {each.us:.0f}" for each in others(record, "sustained_us").values()]
+            parts.append(f"`{case_id}` under a second of steady load: {', '.join(steady)}.")
     return parts
 
 

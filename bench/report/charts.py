@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from html import escape
 
-from bench.comparison import OTHER_RUN, failed, fastest_peer, speedup
+from bench.comparison import FORMS, OTHER_RUN, failed, fastest_peer, speedup
 from bench.results import Record
 
 WIDTH, TOP = 840, 66
@@ -57,20 +57,21 @@ class _Chart:
 
 
 def bars(cases: dict[str, Record], gpu: str) -> str:
-    """A row for each case that has a peer."""
+    """A row for each case that has a peer, or in which hotforge failed."""
     row = 18
-    rows = {case_id: (record, peer) for case_id, record in cases.items() if (peer := fastest_peer(record))}
+    rows = {case_id: record for case_id, record in cases.items() if fastest_peer(record) or failed(record)}
     chart = _Chart(
         f"hotforge's speed over the fastest peer, on {gpu}",
         f"Bars are untuned, and dots tuned. Pale bars and {OTHER_RUN}: the peer was timed in another run.",
-        filter(None, (speedup(record, form) for record in cases.values() for form in ("untuned", "tuned"))),
+        filter(None, (speedup(record, form) for record in cases.values() for form in FORMS)),
         row * len(rows),
     )
-    for number, (case_id, (record, peer)) in enumerate(rows.items()):
+    for number, (case_id, record) in enumerate(rows.items()):
         y = TOP + row * number
         chart.text(12, y + 13, case_id)
+        peer = fastest_peer(record)
         untuned, tuned = speedup(record, "untuned"), speedup(record, "tuned")
-        if untuned:
+        if peer and untuned:
             left, right = sorted((chart.x(1), chart.x(untuned)))
             style = f'{_fill(untuned)} opacity="{0.5 if peer.mark else 1}"'
             chart.bar(left, y + 2, max(right - left, 1), row - 4, style)
@@ -78,8 +79,8 @@ def bars(cases: dict[str, Record], gpu: str) -> str:
             chart.parts.append(f'<circle cx="{chart.x(tuned):.1f}" cy="{y + row / 2}" r="3" stroke="#fff"/>')
         if failed(record):
             chart.text(PLOT_RIGHT + 14, y + 13, "failed", _fill(0))
-        elif ratio := untuned or tuned:
-            chart.text(PLOT_RIGHT + 14, y + 13, f"{ratio:.2f}x {peer.label}", _fill(ratio))
+        elif peer and (ratio := untuned or tuned):
+            chart.text(PLOT_RIGHT + 14, y + 13, f"{ratio:.3f}x {peer.label}", _fill(ratio))
     return chart.svg()
 
 

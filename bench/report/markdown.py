@@ -17,7 +17,7 @@ def ratio(value: float | None, mark: str = "") -> str:
     """A loss is bold."""
     if value is None:
         return ""
-    return f"{value:.2f}x{mark}" if round(value, 2) >= 1 else f"**{value:.2f}x**{mark}"
+    return f"{value:.3f}x{mark}" if value >= 1 else f"**{value:.3f}x**{mark}"
 
 
 def spread(ratios: list[float], mark: str = "") -> list[str]:
@@ -27,13 +27,14 @@ def spread(ratios: list[float], mark: str = "") -> list[str]:
     return [
         ratio(statistics.geometric_mean(ratios), mark),
         f"{ratio(min(ratios))} to {ratio(max(ratios))}",
-        f"{sum(round(each, 2) < 1 for each in ratios)} of {len(ratios)}",
+        f"{sum(each < 1 for each in ratios)} of {len(ratios)}",
     ]
 
 
 def peer_columns(rows: list[dict[str, Figure]]) -> dict[str, str]:
     """The label of each peer that some row has."""
-    return {name: label for name, label in LABELS.items() if any(name in figures for figures in rows)}
+    names = {name for figures in rows for name in figures}
+    return {name: LABELS.get(name, name) for name in [*LABELS, *sorted(names)] if name in names}
 
 
 def peer_cells(figures: dict[str, Figure], names: Iterable[str], unit: float = 1) -> list[str]:

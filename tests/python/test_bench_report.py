@@ -35,7 +35,7 @@ def test_recorded_figures_belong_to_cases():
 def test_both_forms_are_compared_with_the_fastest_peer_and_losses_are_bold(merged):
     add(merged, "a", DECODE, hotforge=55, tuned=40, cudnn=50, fa2=52, floor=38)
     assert row(merged, "llama8b-1x32k").startswith("| llama8b-1x32k | 55.0 | 40.0 | 50.0 | 52.0 | 38.0 |")
-    assert row(merged, "llama8b-1x32k").endswith("| **0.91x** | 1.25x | 3.35 TB/s |")
+    assert row(merged, "llama8b-1x32k").endswith("| **0.909x** | 1.250x | 3.35 TB/s |")
     assert row(merged, "Decode attention").count("1 of 1") == 1
 
 
@@ -44,13 +44,31 @@ def test_a_time_from_a_tuned_cache_is_not_called_untuned(merged):
     assert row(merged, "llama8b-1x32k").startswith("| llama8b-1x32k |  | 40.0 |")
 
 
+def test_a_tuned_time_keeps_its_steady_load_and_the_smallest_loss_counts(merged):
+    add(
+        merged,
+        "a",
+        "decode/new",
+        hotforge={"us": 100.1, "sustained_us": 120, "origin": "tuned"},
+        new_peer=100,
+    )
+    assert "steady load: tuned 120." in page.render(merged, "page")[0]
+    assert "| 100.1 | 100.0 |  | **0.999x** |" in row(merged, "new")
+    assert row(merged, "Decode attention").endswith("| 1 of 1 |")
+
+
+def test_a_failed_case_is_drawn_though_it_has_no_peer(merged):
+    add(merged, "a", "decode/d512", hotforge={"error": "WrongResultError: row 3"})
+    assert "failed" in charts.bars(merged["cases"], "H100")
+
+
 def test_a_later_run_keeps_other_cases_and_marks_the_peers_it_did_not_time(merged):
     add(merged, "a", PREFILL, hotforge=900, cudnn=750, fa3=800)
     add(merged, "a", DECODE, hotforge=50, cudnn=55)
-    assert "| 800.0 | 750.0 | 776.0† | **0.83x** |" in row(merged, "llama8b-4x4k")
+    assert "| 800.0 | 750.0 | 776.0† | **0.833x** |" in row(merged, "llama8b-4x4k")
     add(merged, "b", PREFILL, hotforge=700, fa3={"skipped": "missing"})
-    assert "| 800.0† | 750.0† | 776.0† | 1.07x† |  | 786 TFLOP/s" in row(merged, "llama8b-4x4k")
-    assert "| 1.10x |" in row(merged, "llama8b-1x32k")
+    assert "| 800.0† | 750.0† | 776.0† | 1.071x† |  | 786 TFLOP/s" in row(merged, "llama8b-4x4k")
+    assert "| 1.100x |" in row(merged, "llama8b-1x32k")
 
 
 def test_times_from_another_gpu_and_unused_runs_are_dropped(merged):
@@ -70,8 +88,8 @@ def test_a_failure_replaces_an_older_time(merged):
 def test_serving_cases_have_their_own_means(merged):
     add(merged, "a", PREFILL, hotforge=388)
     add(merged, "a", "prefill/page1", hotforge=300, fa3=330)
-    assert row(merged, "Prefill attention |").startswith("| Prefill attention | 2.00x† |")
-    assert row(merged, "Prefill attention,").startswith("| Prefill attention, as engines call it | 1.10x |")
+    assert row(merged, "Prefill attention |").startswith("| Prefill attention | 2.000x† |")
+    assert row(merged, "Prefill attention,").startswith("| Prefill attention, as engines call it | 1.100x |")
 
 
 def test_the_page_leads_with_engines_and_then_sweeps(merged, tmp_path):
@@ -88,8 +106,8 @@ def test_the_page_leads_with_engines_and_then_sweeps(merged, tmp_path):
     results.put(path, "engines", "vllm, qwen3", speeds)
     text, pictures = page.render(results.load(path), "page")
     assert (
-        text.index("| vllm, qwen3 | 1,000 → 1,500, 1.50x | 2% |")
-        < text.index("| 1.41x | **0.99x** to 2.00x | 1 of 2 | 1 | 7 |")
+        text.index("| vllm, qwen3 | 1,000 → 1,500, 1.500x | 2% |")
+        < text.index("| 1.407x | **0.990x** to 2.000x | 1 of 2 | 1 | 7 |")
         < text.index("| llama8b-4x4k")
     )
     _, loss, win = ElementTree.fromstring(pictures["page-sweeps.svg"]).findall("{*}rect")
@@ -110,7 +128,7 @@ def test_the_page_changes_only_between_its_markers(merged, tmp_path):
     page.write(merged, path)
     text = path.read_text(encoding="utf-8")
     assert (text[:6], text[-6:], "stale" in text) == ("above\n", "below\n", False)
-    assert "steady load: hotforge 1000, upstream FA3† 920" in text
+    assert "steady load: untuned 1000, upstream FA3† 920" in text
     assert "| First call, empty cache (ms) | 1200.0 | 750.0† |" in text
     page.write(merged, path)
     assert path.read_text(encoding="utf-8") == text
