@@ -11,6 +11,8 @@ namespace {
 
 /// Bounds the graph of a subject that launches next to nothing.
 constexpr int kMaxCalls = 4096;
+/// A pause is so many times as long as the sample that follows it.
+constexpr double kRestFactor = 5;
 
 double median(std::vector<double> values) {
   std::sort(values.begin(), values.end());
@@ -63,7 +65,8 @@ std::vector<Timing> time_carefully(std::span<Replay* const> replays, const Timer
   std::vector<std::vector<double>> samples(replays.size());
   for (int round = 0; round < options.samples; ++round) {
     for (std::size_t i = 0; i < replays.size(); ++i) {
-      std::this_thread::sleep_for(options.pause);
+      const std::chrono::microseconds rest(static_cast<std::int64_t>(kRestFactor * replays[i]->busy_us()));
+      std::this_thread::sleep_for(std::min(rest, options.pause));
       samples[i].push_back(replays[i]->sample());
     }
   }

@@ -19,8 +19,8 @@ struct Subject {
 
 struct TimerOptions {
   int samples = 5;
-  /// Before each sample. After some tens of milliseconds of tensor work a GPU meets its power limit and
-  /// slows.
+  /// The longest pause before a sample. After some tens of milliseconds of tensor work a GPU meets its power
+  /// limit and slows.
   std::chrono::microseconds pause{100'000};
   /// The least that a replay takes, so that the cost of starting a graph does not count.
   double replay_us = 2000;

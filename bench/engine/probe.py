@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bench.engine import shadow
+from bench.engine.speed import own_times
 
 # By kernel name. The first match counts.
 _GROUPS = {
@@ -59,8 +60,10 @@ class Probe:
         """Milliseconds of GPU time, in all and by the kind of kernel."""
         torch.cuda.synchronize()
         self._profile.stop()
+        events = self._profile.profiler.kineto_results.events()
+        on_gpu = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)
         times: Counter[str] = Counter()
-        for event in self._profile.key_averages():
-            group = next((name for name, pattern in _GROUPS.items() if pattern.search(event.key)), "other")
-            times.update({"all": event.device_time_total, group: event.device_time_total})
-        return {name: round(microseconds / 1e3, 1) for name, microseconds in times.items()}
+        for kernel, nanoseconds in own_times((e.name(), e.start_ns(), e.end_ns()) for e in on_gpu).items():
+            group = next((name for name, pattern in _GROUPS.items() if pattern.search(kernel)), "other")
+            times.update({"all": nanoseconds, group: nanoseconds})
+        return {name: round(nanoseconds / 1e6, 1) for name, nanoseconds in times.items()}

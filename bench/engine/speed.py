@@ -2,6 +2,8 @@
 
 import random
 import statistics
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from bench.engine.server import Prompt, Server
@@ -20,6 +22,19 @@ def _prompts(lengths: list[int], seed: int) -> list[Prompt]:
     """Each round has new ones, so a prefix cache finds nothing."""
     tokens = random.Random(seed)
     return [tokens.choices(range(2, 32000), k=length) for length in lengths]
+
+
+def own_times(kernels: Iterable[tuple[str, int, int]]) -> Counter[str]:
+    """Sums the times of (name, start, end) by name. Time that kernels share goes to the one that ends first.
+
+    A kernel that is launched to overlap the one before it starts early, and then waits for it.
+    """
+    times: Counter[str] = Counter()
+    busy_until = 0
+    for name, start, end in sorted(kernels, key=lambda kernel: kernel[2]):
+        times[name] += end - max(start, busy_until)
+        busy_until = end
+    return times
 
 
 def measure(servers: dict[str, Server], rounds: int) -> dict[str, Any]:

@@ -44,7 +44,8 @@ __device__ float warp_sum(float value) {
 
 // A block takes a row, and keeps it in registers between its two passes.
 __global__ void __launch_bounds__(THREADS)
-    rms_norm(const T* x, T* residual, const T* weight, T* out, float eps) {
+    rms_norm(const T* __restrict__ x, T* __restrict__ residual, const T* __restrict__ weight,
+             T* __restrict__ out, float eps) {
   const long long row = 1LL * blockIdx.x * N;
   uint4 added[kTurns], sums[kTurns], weights[kTurns];
 #pragma unroll

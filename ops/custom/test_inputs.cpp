@@ -7,6 +7,7 @@
 #include <random>
 #include <unordered_map>
 
+#include "base/parallel.h"
 #include "base/tensor.h"
 #include "driver/stream.h"
 #include "framework/test_data.h"
@@ -62,8 +63,14 @@ class CustomInputs final : public TestInputs {
         stream_(setup.stream),
         data_(setup),
         summary_(sizeof(Summary)) {
-    const driver::Module& module =
-        setup.load({"custom_compare", "#include \"templates/custom/check.cuh\"\n"});
+    const Role answerer = d_->spec.reference ? Role::reference : Role::kernel;
+    // A first call waits for all of these, so they compile side by side.
+    std::vector<jit::Source> sources{{"custom_compare", "#include \"templates/custom/check.cuh\"\n"},
+                                     TestData::source(),
+                                     source_of(binding, defaults, answerer)};
+    if (d_->spec.setup) sources.push_back(source_of(binding, defaults, Role::setup));
+    parallel_for(sources.size(), [&](std::size_t i) { setup.load(sources[i]); });
+    const driver::Module& module = setup.load(sources.front());
     fill_ = module.kernel("custom_fill");
     measure_ = module.kernel("custom_measure");
     compare_ = module.kernel("custom_compare");
@@ -83,8 +90,7 @@ class CustomInputs final : public TestInputs {
     }
     while (data_.wants_set(bytes_of(binding))) add_set();
     plan_checks();
-    take_answer(d_->spec.reference ? "the reference" : "the default config",
-                *load(d_->spec.reference ? Role::reference : Role::kernel));
+    take_answer(d_->spec.reference ? "the reference" : "the default config", *load(answerer));
   }
 
   [[nodiscard]] int copies() const override { return data_.copies(); }

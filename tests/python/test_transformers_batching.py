@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from test_transformers import build
-from transformers.generation.continuous_batching import cache, continuous_api
+from transformers.generation.continuous_batching import cache, continuous_api, input_outputs
 
 from hotforge import InvalidArgumentError
 
@@ -80,6 +80,20 @@ def test_soft_caps_and_sinks_through_block_tables(device, name):
     passes = watched(models[2])
     assert_generates_as_eager(*models, use_cuda_graph=False)
     assert passes[-1]["block_table"] is not None
+
+
+def test_a_busy_gpu_does_not_clear_the_first_batch(gpu, monkeypatch):
+    allocates = input_outputs.ContinuousBatchingIOs._setup_static_tensors
+
+    def late(self, **keywords):
+        allocates(self, **keywords)
+        if self.device.type == "cuda":
+            self.output_ids.fill_(1 << 30)
+            self._bulk_input_tensor.fill_(1 << 30)
+            torch.cuda._sleep(1 << 29)
+
+    monkeypatch.setattr(input_outputs.ContinuousBatchingIOs, "_setup_static_tensors", late)
+    assert_generates_as_eager(*build("gemma2", gpu), use_cuda_graph=True)
 
 
 def test_values_that_are_narrower_than_keys(stand_in):

@@ -93,6 +93,17 @@ def _keep_block_tables(module: Any) -> None:
     module.ensure_decode_fast_path_is_available = check
 
 
+def _wait_for_set_up(buffers: Any) -> None:
+    """Graphs turn on asynchronous batching, whose streams do not wait for its buffers to be cleared."""
+    sets_up = buffers.__init__
+
+    def set_up(self: Any, *arguments: Any, **keywords: Any) -> None:
+        sets_up(self, *arguments, **keywords)
+        torch.cuda.current_stream(self.compute_stream.device).synchronize()
+
+    buffers.__init__ = set_up
+
+
 def batch_as_flash_attention_does(*names: str) -> None:
     """Continuous batching goes by "flash" in a name, so its modules' checks are wrapped.
 
@@ -106,4 +117,6 @@ def batch_as_flash_attention_does(*names: str) -> None:
                     _count_as_flash(module)
                 if hasattr(module, "ensure_decode_fast_path_is_available"):
                     _keep_block_tables(module)
+                if path.endswith(".input_outputs"):
+                    _wait_for_set_up(module.ContinuousBatchingAsyncIOs)
     _names.update(names)
