@@ -15,7 +15,7 @@ from bench.peers import fa3
 from bench.trial import Case, Entry, Trial, checked, copies_for
 
 KEYS = {
-    *("id", "op", "heads", "kv_heads", "depth", "dtype", "q_dtype", "kv_dtype"),
+    *("id", "op", "heads", "kv_heads", "depth", "v_depth", "dtype", "q_dtype", "kv_dtype"),
     *("batch", "max_keys", "layout", "page", "mask", "window", "alibi", "batch_invariant"),
 }
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "e4m3": torch.float8_e4m3fn}
@@ -43,6 +43,7 @@ class Problem(Batch):
         ):
             raise ValueError(f"{case} has a key, layout or mask that this benchmark cannot build")
         self.heads, self.kv_heads, self.depth = case["heads"], case["kv_heads"], case["depth"]
+        self.v_depth = case.get("v_depth", self.depth)
         dtype: str = case.get("dtype", "bf16")
         self.dtype = DTYPES[dtype]
         self.q_dtype, self.kv_dtype = (DTYPES[case.get(key, dtype)] for key in ("q_dtype", "kv_dtype"))
@@ -68,9 +69,11 @@ class Problem(Batch):
             first, end = self.visible(torch.arange(keys - queries, keys, device="cpu"), keys)
             pairs += int((end - first).sum())
             seen += keys - int(first[0])
-        q_size = sum(self.queries) * self.heads * self.depth
-        read = q_size * self.q_dtype.itemsize + 2 * seen * self.kv_heads * self.depth * self.kv_dtype.itemsize
-        return 4 * pairs * self.heads * self.depth, read, q_size * self.dtype.itemsize
+        rows, both = sum(self.queries) * self.heads, self.depth + self.v_depth
+        read = (
+            rows * self.depth * self.q_dtype.itemsize + seen * self.kv_heads * both * self.kv_dtype.itemsize
+        )
+        return 2 * pairs * self.heads * both, read, rows * self.v_depth * self.dtype.itemsize
 
     def inputs(self) -> dict[str, Any]:
         """New tensors, as the keywords of hotforge.flash_attention."""
@@ -86,11 +89,11 @@ class Problem(Batch):
             result["page_table"], pages = self.page_table(self.page)
             kv_rows, result["kv_lengths"] = (pages, self.page), int32(self.keys)
         for name, shape, dtype in (
-            ("q", (*q_rows, self.heads), self.q_dtype),
-            ("k", (*kv_rows, self.kv_heads), self.kv_dtype),
-            ("v", (*kv_rows, self.kv_heads), self.kv_dtype),
+            ("q", (*q_rows, self.heads, self.depth), self.q_dtype),
+            ("k", (*kv_rows, self.kv_heads, self.depth), self.kv_dtype),
+            ("v", (*kv_rows, self.kv_heads, self.v_depth), self.kv_dtype),
         ):
-            result[name] = torch.randn(*shape, self.depth, dtype=self.dtype).to(dtype)
+            result[name] = torch.randn(shape, dtype=self.dtype).to(dtype)
             if dtype != self.dtype:
                 result[f"{name}_descale"] = torch.full((batch, self.kv_heads), DESCALES[name])
         return result
@@ -175,7 +178,7 @@ def build(case: Case) -> Trial:
                 hotforge.Functor("alibi", ALIBI).bind("slopes", problem.slopes)
             )
         plan = hotforge.prepare_attention(**first, **options)
-        poisoned = torch.full_like(first["q"], math.nan, dtype=problem.dtype)
+        poisoned = torch.full((*first["q"].shape[:-1], problem.v_depth), math.nan, dtype=problem.dtype)
         facts = check(hotforge.flash_attention(**first, **options, out=poisoned))
         calls = [functools.partial(hotforge.flash_attention, **inputs, **options) for inputs in copies]
         return Entry(calls, {**facts, "config": plan.config, "origin": plan.origin})

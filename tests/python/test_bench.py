@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from bench import cases, measure, peers, worker
+from bench.engine.speed import own_times
 from bench.ops import attention, fp4_gemv, fp8_index, latent_attention, top_k
 from bench.peers import deep_gemm, fa3, flash_mla, marlin
 from bench.trial import Entry, Request, Trial, UnavailableError, WrongResultError, copies_for
@@ -23,6 +24,11 @@ E4M3 = torch.float8_e4m3fn
 def test_copies_pass_256_mb_within_limits():
     assert [copies_for(megabytes << 20) for megabytes in (1, 6, 100, 1000)] == [64, 43, 3, 2]
     assert [copies_for(1 << 20, gigabytes << 30) for gigabytes in (1, 20)] == [16, 2]
+
+
+def test_a_kernel_that_waits_for_another_is_timed_from_that_ones_end():
+    kernels = [("merge", 12, 53), ("attend", 10, 50), ("norm", 0, 8), ("norm", 60, 61)]
+    assert own_times(kernels) == {"norm": 9, "attend": 40, "merge": 3}
 
 
 def test_a_case_that_hotforge_cannot_read_does_not_keep_others_from_compiling_ahead():
@@ -132,7 +138,7 @@ INDEX = {"heads": 32, "depth": 128, "mask": "causal"}
 MIXED, DRAFT = {"batch": [[2, 1, 90], [1, 5, 200]]}, {"batch": [[3, 2, 150]]}
 SMALL_CASES = [
     (attention, {**GQA, **DRAFT}, "fa3"),
-    (attention, {**GQA, **MIXED, "layout": "ragged"}, "fa3"),
+    (attention, {**GQA, **MIXED, "layout": "ragged", "v_depth": 16}, "fa3"),
     (attention, {**GQA, **MIXED, "layout": "paged", "page": 1, "window": 20, "max_keys": 999}, "fa3"),
     (attention, {**NARROW, **DRAFT}, "fa3"),
     (attention, {**NARROW, **MIXED, "layout": "paged"}, "fa3"),
