@@ -54,7 +54,7 @@ def measure(servers: dict[str, Server], rounds: int) -> dict[str, Any]:
     lengths, new = LOADS["mixed"]
     for name, server in servers.items():
         server.probe("start_profile")
-        server.generate(_prompts(lengths, -1), new)
+        server.generate(_prompts(lengths, 1000 * len(LOADS)), new)
         results[name]["gpu_ms"] = server.probe("stop_profile")
         results[name]["compiled_later"] = server.probe("kernels_compiled") - compiled[name]
     return results

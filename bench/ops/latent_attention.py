@@ -89,7 +89,8 @@ class Problem(Batch):
     def bounds(self) -> dict[str, Any]:
         """The further keywords of hotforge.latent_attention."""
         if self.top_k:
-            return {}
+            # FlashAttention-3 is told the same.
+            return {"index_counts": int32(self.counts)} if min(self.counts) < self.top_k else {}
         return {"q_offsets": self.q_offsets, "max_queries": max(self.queries), "max_keys": self.max_keys}
 
     def rows(self, inputs: dict[str, Any], token: int) -> Any:

@@ -118,7 +118,10 @@ std::string tensor_core_obstacle(const AttentionProblem& problem, int most_depth
 
 int best_pack(const AttentionProblem& problem, int bm, int parts) {
   const int group = problem.variant.group();
-  const auto queries = static_cast<double>(std::max<std::int64_t>(problem.sizes.queries, 1));
+  // Each sequence leaves a tile part empty, so decodes beside a prompt want their whole group in one.
+  const Sizes& sizes = problem.sizes;
+  const auto queries = static_cast<double>(
+      std::max<std::int64_t>(sizes.total_queries / std::max<std::int64_t>(sizes.batch, 1), 1));
   const auto waste = [&](int pack) {
     const int tokens = bm / parts / pack * parts;
     return static_cast<double>(bm) / (tokens * pack) * (1 + tokens / queries);
@@ -137,9 +140,13 @@ Schedule schedule_for(const Variant& variant, Tiling tiling, const AttentionPara
   const std::int64_t kv_heads = variant.kv_heads * (ragged ? 1 : sizes.batch);
   const std::int64_t work_tiles =
       schedule_length(ragged, params.batch, params.q_rows, tiling.tokens) * (variant.heads / tiling.heads);
-  return {static_cast<u32>(work_tiles),
-          static_cast<u32>(section_of<std::int64_t>(kv_heads, kSectionBytes / head_bytes) *
-                           (variant.group() / tiling.heads))};
+  const int columns_each = variant.group() / tiling.heads;
+  // With fewer work tiles, a section's longest would outlast its others.
+  constexpr std::int64_t kLeastTiles = 256;
+  const std::int64_t tiles_each =
+      columns_each * ceil_div<std::int64_t>(std::max<std::int64_t>(sizes.queries, 1), tiling.tokens);
+  const std::int64_t fitting = std::max(kSectionBytes / head_bytes, ceil_div(kLeastTiles, tiles_each));
+  return {static_cast<u32>(work_tiles), static_cast<u32>(section_of(kv_heads, fitting) * columns_each)};
 }
 
 }  // namespace hotforge::attention

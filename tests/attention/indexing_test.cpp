@@ -61,12 +61,13 @@ TEST(AttentionSchedule, TakesASectionsLongestTilesFirst) {
   p.batch = 1;
   p.q_rows = 24;
   std::string order;
-  for (u32 index = 0; index < 9; ++index) {
+  for (u32 index = 0; index < 15; ++index) {
     TileCoord place{};
-    ASSERT_TRUE(locate(p, {9, 2}, {8, 1, 16}, 3, index, place));
+    ASSERT_TRUE(locate(p, {15, 2}, {8, 1, 16}, 5, index, place));
     order += std::to_string(place.head) + ":" + std::to_string(place.block) + " ";
   }
-  EXPECT_EQ(order, "0:2 1:2 0:1 1:1 0:0 1:0 2:2 2:1 2:0 ");
+  // The odd head joins the last section.
+  EXPECT_EQ(order, "0:2 1:2 0:1 1:1 0:0 1:0 2:2 3:2 4:2 2:1 3:1 4:1 2:0 3:0 4:0 ");
 }
 
 RC_GTEST_PROP(AttentionSchedule, PersistentBlocksStrideOverEachIndexOnce, ()) {

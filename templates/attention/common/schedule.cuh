@@ -42,8 +42,7 @@ struct Notes {
   int count;
 };
 
-/// The KV heads in a section, given how many would fit. Sections are equal, as a small last one would end the
-/// launch with a few long work tiles.
+/// The KV heads in a section, given how many would fit. Sections are about equal.
 template <class Count>
 HF_INLINE constexpr Count section_of(Count kv_heads, Count fitting) {
   return ceil_div(kv_heads, ceil_div(kv_heads, most(fitting, Count{1})));
@@ -83,8 +82,10 @@ HF_INLINE TileCoord place_in(BatchSpan span, u32 section, Tiling tiling, int hea
   const u32 columns = span.sequences * groups;
   index -= span.first_slot * groups;
   section = least(section, columns);
-  const u32 first_column = index / (section * span.blocks) * section;
-  const u32 width = least(section, columns - first_column);
+  // The last section takes what is left over, which alone would end the launch with a few long work tiles.
+  u32 first_column = index / (section * span.blocks) * section;
+  if (first_column + section > columns) first_column -= section;
+  const u32 width = first_column + 2 * section > columns ? columns - first_column : section;
   index -= first_column * span.blocks;
   const u32 column = first_column + index % width;
   return {static_cast<int>(span.first_batch + column / groups),

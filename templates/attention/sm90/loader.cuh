@@ -19,12 +19,17 @@ class KvPieces {
  public:
   static constexpr int kPieces = T::kSettings.bn / kRows;
 
-  /// Of single rows, a quad copies this one in every 8. Neighbouring quads take rows four apart, which the
-  /// swizzle puts in different banks.
-  HF_INLINE static int row_of_quad() { return ptx::lane() / 8 + ptx::lane() / 4 % 2 * 4; }
+  /// The lanes that copy a single row together. Eight ask for whole lines, but take twice the shuffles.
+  static constexpr int kTeam =
+      least(T::kDepth, T::kValueDepth) * sizeof(typename T::KvElement) >= 512 ? 8 : 4;
+  static constexpr int kTeams = 32 / kTeam;
+
+  /// Of single rows, a team copies this one in every kTeams. Neighbouring quads take rows four apart, which
+  /// the swizzle puts in different banks.
+  HF_INLINE static int row_of_team() { return ptx::lane() / 8 + (kTeam == 4 ? ptx::lane() / 4 % 2 * 4 : 0); }
   /// The piece whose page this lane looks up, in every run of 32.
   HF_INLINE static int piece_of_lane() {
-    return kRows == 1 ? ptx::lane() % 4 * 8 + row_of_quad() : kPieces > 1 ? ptx::lane() : 0;
+    return kRows == 1 ? ptx::lane() % kTeam * kTeams + row_of_team() : kPieces > 1 ? ptx::lane() : 0;
   }
 
   struct Pages {
@@ -109,10 +114,11 @@ struct GatherLoader : KvPieces<T, 1> {
   template <int kRowBytes>
   HF_INLINE void copy(const TensorMap& /*map*/, auto pages, int first_key, u32 to, auto acquire) const {
     constexpr SwizzledTile kTile = kLayout<T>.kv_tile;
+    constexpr int kTeam = Rows::kTeam;
     // Products read 32 bytes at a time.
     constexpr int kChunks = round_up(kRowBytes, 32) / 16;
     // One warp issues a whole tile, and the time that takes is the limit. So each lane works out a row's
-    // address before the stage is free, and has it ready for its quad. Rows that are not read get 0.
+    // address before the stage is free, and has it ready for its team. Rows that are not read get 0.
     u64 addresses[ceil_div(kTile.rows, 32)];
 #pragma unroll
     for (int run = 0; run < kTile.rows; run += 32) {
@@ -123,21 +129,22 @@ struct GatherLoader : KvPieces<T, 1> {
 #pragma unroll
     for (u64& address : addresses) asm volatile("" : "+l"(address));
     ptx::Barrier& full = acquire();
-    const int place = ptx::lane() % 4;
-    const int first_row = Rows::row_of_quad();
+    const int place = ptx::lane() % kTeam;
+    const int first_row = Rows::row_of_team();
 #pragma unroll
-    for (int row = 0; row < kTile.rows; row += 8) {
-      const u64 address = __shfl_sync(ptx::kAllLanes, addresses[row / 32], row / 8 % 4, 4);
+    for (int row = 0; row < kTile.rows; row += Rows::kTeams) {
+      const u64 address = __shfl_sync(ptx::kAllLanes, addresses[row / 32], row / Rows::kTeams % kTeam, kTeam);
       const bool wanted = address != 0;
       const char* from = bit_cast<const char*>(address) + 16 * place;
       // Otherwise each copy gets an address of its own, in place of a constant offset.
       asm volatile("" : "+l"(from));
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += 4) {
+      for (int chunk = 0; chunk < kChunks; chunk += kTeam) {
         // The swizzle repeats every 8 rows and 128 bytes.
-        const u32 offset = kTile.offset(first_row, chunk % 8 + place) + kTile.offset(row, chunk / 8 * 8);
-        if (chunk + 4 <= kChunks || chunk + place < kChunks) {
-          const bool inside = 16 * (chunk + 4) <= kRowBytes || 16 * (chunk + place) < kRowBytes;
+        const u32 offset =
+            kTile.offset(first_row + row % 8, chunk % 8 + place) + kTile.offset(row / 8 * 8, chunk / 8 * 8);
+        if (chunk + kTeam <= kChunks || chunk + place < kChunks) {
+          const bool inside = 16 * (chunk + kTeam) <= kRowBytes || 16 * (chunk + place) < kRowBytes;
           ptx::copy_async(to + offset, from + 16 * chunk, wanted && inside);
         }
       }
