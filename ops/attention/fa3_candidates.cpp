@@ -126,7 +126,12 @@ int early_exponentials(const AttentionProblem& problem, const Profile& profile, 
   const Settings s = settings_of(config);
   // The margins are what keeps ptxas from spilling.
   const bool uncut = s.scheduler == Scheduler::balanced && !s.split;
-  const int margin = profile.intricate || profile.narrow ? 16 : uncut ? 8 : s.bn >= 160 ? -4 : 0;
+  const bool divides = s.split && 64 % s.pack != 0;
+  const int margin = profile.intricate || profile.narrow ? 16
+                     : uncut                             ? 8
+                     : divides                           ? 4
+                     : s.bn >= 160                       ? -4
+                                                         : 0;
   const int room = spare_registers(problem, s) - margin;
   return s.bm == 192 ? 0 : std::clamp(room, 0, s.bn * 3 / 8) / 4 * 4;
 }
