@@ -88,11 +88,11 @@ class Fa3Launch {
   [[nodiscard]] bool balanced() const { return settings_.scheduler == Scheduler::balanced; }
 
   // Memory gives about 13 bytes a clock for each SM. A lone consumer leaves the tensor cores idle for a
-  // third, and a warp that gathers has too few rows on their way to get much more than its share.
+  // third, and each key tile has a cost of its own.
   [[nodiscard]] float saturating(const Variant& v) const {
-    const double clocks = 1.1 * std::max(settings_.bm, 96) * (v.depth + v.slice_depth()) / 2048;
-    const double share = std::max(13 * clocks / v.key_bytes(), settings_.load == Load::gather ? 0.9 : 0.0);
-    return static_cast<float>(share * resident_);
+    const double clocks =
+        1.1 * std::max(settings_.bm, 96) * (v.depth + v.slice_depth()) / 2048 + 300.0 / settings_.bn;
+    return static_cast<float>(13 * clocks * resident_ / v.key_bytes());
   }
 
   // Whatever the lengths are. That saves the second launch.

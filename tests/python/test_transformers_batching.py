@@ -19,6 +19,19 @@ def enough_memory(monkeypatch):
     monkeypatch.setattr(cache.PagedAttentionMemoryHandler, "get_available_memory", lambda _: 1 << 30)
 
 
+@pytest.fixture(autouse=True)
+def poisoned_cache(monkeypatch):
+    """The library leaves it as it finds it."""
+    makes = cache.PagedAttentionCache.__init__
+
+    def poisoned(self, *arguments, **keywords):
+        makes(self, *arguments, **keywords)
+        for layer in (*self.key_cache, *self.value_cache):
+            layer[: self.num_pages] = torch.nan
+
+    monkeypatch.setattr(cache.PagedAttentionCache, "__init__", poisoned)
+
+
 def watched(model):
     """The keywords of each forward pass to come, with what was true as it ran."""
     passes = []

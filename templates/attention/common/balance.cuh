@@ -102,7 +102,8 @@ struct Capacity {
   HF_INLINE float share(const Totals& totals) const { return totals.time * groups * per_block; }
 
   /// Roughly how long the batch takes if its longest work tile has `parts` parts, of `limit` key tiles.
-  HF_INLINE float time(const Totals& totals, const Cuts& cuts, int parts, int limit) const {
+  /// `part_rows` is the rows of an average part.
+  HF_INLINE float time(const Totals& totals, const Cuts& cuts, int parts, int limit, float part_rows) const {
     // A part is one more work tile, and its rows go to the workspace and back.
     const float added =
         (static_cast<float>(cuts.parts) + static_cast<float>(cuts.rows) / 64) * groups * per_block;
@@ -113,7 +114,10 @@ struct Capacity {
     // While the last wave runs on alone, it may be too few blocks to keep memory busy.
     const float idle = most(1 - (long_parts - (waves - 1) * blocks) * per_reader, 0.0F);
     const float reading = totals.read * kv_heads * per_reader + added + idle * most(slowest - even, 0.0F);
-    return most(most(even, slowest), reading) + (parts > 1 ? 1 + 0.05F * static_cast<float>(parts) : 0);
+    const float working = most(even, slowest);
+    const float merging = parts > 1 ? 1 + 0.05F * static_cast<float>(parts) + part_rows * (1.0F / 48) : 0;
+    // Two limits that are near each other take longer than either.
+    return most(working, reading) + 0.2F * least(working, reading) + merging;
   }
 };
 

@@ -138,7 +138,10 @@ class BalancedScheduler {
       }
     }
     const bool fits = ptx::lane() < choices && mine.parts <= schedule_.slots / kGroups;
-    const float time = asked ? static_cast<float>(limit) : capacity.time(totals, mine, parts, limit);
+    const float part_rows =
+        static_cast<float>(mine.rows) * ptx::reciprocal(static_cast<float>(most(mine.parts, 1U)));
+    const float time =
+        asked ? static_cast<float>(limit) : capacity.time(totals, mine, parts, limit, part_rows);
     // Positive floats are in the order of their bits, whose lowest make room for the lane.
     const u32 best =
         __reduce_min_sync(ptx::kAllLanes, fits ? bit_cast<u32>(time) / 32 * 32 + ptx::lane() : ~0U) % 32;
