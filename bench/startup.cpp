@@ -7,12 +7,12 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <functional>
 #include <vector>
 
 #include <unistd.h>
 
+#include "base/temporary_folder.h"
 #include "driver/buffer.h"
 #include "driver/context.h"
 #include "driver/kernel.h"
@@ -130,22 +130,11 @@ std::array<double, 3> host_times() {
 }
 
 // Points this process and its children at an empty cache, whatever the environment says.
-class EmptyCache {
- public:
-  EmptyCache() {
-    if (mkdtemp(folder_.data()) == nullptr) throw std::runtime_error("cannot make " + folder_);
-    setenv("HOTFORGE_CACHE", (folder_ + "/cache.db").c_str(), 1);
-    unsetenv("HOTFORGE_SHIPPED");
-    unsetenv("HOTFORGE_MODE");
-  }
-  ~EmptyCache() {
-    std::error_code ignored;
-    std::filesystem::remove_all(folder_, ignored);
-  }
-
- private:
-  std::string folder_ = std::filesystem::temp_directory_path() / "hotforge-startup-XXXXXX";
-};
+void use_empty_cache(const TemporaryFolder& folder) {
+  setenv("HOTFORGE_CACHE", (folder / "cache.db").c_str(), 1);
+  unsetenv("HOTFORGE_SHIPPED");
+  unsetenv("HOTFORGE_MODE");
+}
 
 }  // namespace
 
@@ -155,7 +144,8 @@ int main(int argc, char** argv) try {
     print_first_call();
     return 0;
   }
-  const EmptyCache cache;
+  const TemporaryFolder folder;
+  use_empty_cache(folder);
   const double cold = first_call_in_child(true);
   std::vector<double> warm(kLaterProcesses);
   for (double& time : warm) time = first_call_in_child(false);

@@ -123,18 +123,18 @@ std::vector<Config> ideas(const Config& common, const Profile& profile, bool ask
   return list;
 }
 
+// What keeps ptxas from spilling.
+int register_margin(const Profile& profile, const Settings& s) {
+  if (profile.intricate || profile.narrow) return 16;
+  if (s.scheduler == Scheduler::balanced && !s.split) return 8;
+  if (s.split && 64 % s.pack != 0) return 4;
+  return s.bn >= 160 ? -4 : 0;
+}
+
 // As many exponentials as there are registers for. With a third consumer, two products hide each softmax.
 int early_exponentials(const AttentionProblem& problem, const Profile& profile, const Config& config) {
   const Settings s = settings_of(config);
-  // The margins are what keeps ptxas from spilling.
-  const bool uncut = s.scheduler == Scheduler::balanced && !s.split;
-  const bool divides = s.split && 64 % s.pack != 0;
-  const int margin = profile.intricate || profile.narrow ? 16
-                     : uncut                             ? 8
-                     : divides                           ? 4
-                     : s.bn >= 160                       ? -4
-                                                         : 0;
-  const int room = spare_registers(problem, s) - margin;
+  const int room = spare_registers(problem, s) - register_margin(profile, s);
   return s.bm == 192 ? 0 : std::clamp(room, 0, s.bn * 3 / 8) / 4 * 4;
 }
 

@@ -1,41 +1,17 @@
 #include "hotforge/selftest.h"
 
-#include <cstdlib>
-#include <cstring>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/temporary_folder.h"
 #include "jit/toolkit.h"
 #include "runtime/deploy/worker.h"
 
 namespace hotforge {
 namespace {
 
-namespace fs = std::filesystem;
 using Stage = PrewarmProgress::Stage;
 using workload::Case;
-
-class TemporaryCache {
- public:
-  TemporaryCache() {
-    if (mkdtemp(folder_.data()) == nullptr) {
-      fail(ErrorKind::cache, "cannot make {}: {}; set TMPDIR to a writable folder", folder_,
-           std::strerror(errno));
-    }
-  }
-  ~TemporaryCache() {
-    std::error_code ignored;
-    fs::remove_all(folder_, ignored);
-  }
-  TemporaryCache(const TemporaryCache&) = delete;
-  TemporaryCache& operator=(const TemporaryCache&) = delete;
-
-  [[nodiscard]] std::string file() const { return folder_ + "/kernels.db"; }
-
- private:
-  std::string folder_ = fs::temp_directory_path() / "hotforge-selftest-XXXXXX";
-};
 
 using Planned = std::pair<const Case*, Config>;
 
@@ -91,9 +67,9 @@ Workload sample_workload() {
 SelftestReport selftest(const Workload& workload, const Deployment& deployment,
                         const PrewarmOptions& options) {
   deploy::check(options);
-  const TemporaryCache cache;
+  const TemporaryFolder folder;
   const RuntimeOptions& given = deploy::runtime_of(deployment).engine().options();
-  Runtime runtime({.cache = cache.file(), .templates = given.templates, .watchdog = given.watchdog});
+  Runtime runtime({.cache = folder / "kernels.db", .templates = given.templates, .watchdog = given.watchdog});
   const auto here =
       deploy::Environment::here({&runtime, deployment.target, deployment.device, deployment.pins});
   deploy::Environment& environment = *here;

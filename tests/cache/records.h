@@ -73,7 +73,7 @@ class CacheTest : public ::testing::Test {
     return ::testing::internal::GetCapturedStderr();
   }
 
-  const testing::TemporaryFolder folder;
+  const TemporaryFolder folder;
   const std::string file = folder / "cache.db";
   Cache cache{{file}};
 };

@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 
+#include "base/temporary_folder.h"
 #include "hotforge/tensor.h"
 
 namespace hotforge::testing {
@@ -55,26 +56,6 @@ inline std::string read_file(const std::filesystem::path& file) {
 inline void write_file(const std::filesystem::path& file, std::string_view bytes) {
   std::ofstream(file, std::ios::binary) << bytes;
 }
-
-/// A new folder, removed with all that it holds.
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    if (mkdtemp(path_.data()) == nullptr) throw std::runtime_error("cannot make " + path_);
-  }
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-
-  [[nodiscard]] const std::string& path() const { return path_; }
-  std::string operator/(const std::string& name) const { return path_ + "/" + name; }
-
- private:
-  std::string path_ = std::filesystem::temp_directory_path() / "hotforge-XXXXXX";
-};
 
 /// Sets an environment variable for a scope. Null unsets it.
 class Variable {

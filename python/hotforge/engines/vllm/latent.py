@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 
 from hotforge import latent_attention
 from hotforge.engines.cases import DTYPES, Case, Limits
-from hotforge.engines.takeover import REFUSALS, Kind, Takeover
+from hotforge.engines.takeover import REFUSALS, Kind, Takeover, first_obstacle
 from hotforge.engines.vllm.limits import limits_of
 
 _Stock: Any = Any if TYPE_CHECKING else object
@@ -152,8 +152,8 @@ def offer(takeover: Takeover, config: Any) -> None:
             (f"{name}/prompts", "latent attention's prompts", prompts),
         ):
             if isinstance(part, Part):
-                if reasons := [reason for reason, holds in part.obstacles(layer, config).items() if holds]:
-                    takeover.leave(own_name, f"{what} with {reasons[0]}")
+                if obstacle := first_obstacle(part.obstacles(layer, config)):
+                    takeover.leave(own_name, f"{what} with {obstacle}")
                 else:
                     part.offer(own_name, layer, config)
             elif part is not None:
