@@ -95,18 +95,27 @@ def test_soft_caps_and_sinks_through_block_tables(device, name):
     assert passes[-1]["block_table"] is not None
 
 
-def test_a_busy_gpu_does_not_clear_the_first_batch(gpu, monkeypatch):
-    allocates = input_outputs.ContinuousBatchingIOs._setup_static_tensors
+@pytest.mark.parametrize("method", ["__init__", "reset"])
+def test_buffers_are_cleared_before_the_first_batch(gpu, monkeypatch, method):
+    """The library clears them on a stream that its own do not wait for, and which is busy here."""
+    clears = getattr(input_outputs.HostDeviceIOPair, method)
+    cleared, idle = [], []
 
-    def late(self, **keywords):
-        allocates(self, **keywords)
-        if self.device.type == "cuda":
-            self.output_ids.fill_(1 << 30)
-            self._bulk_input_tensor.fill_(1 << 30)
-            torch.cuda._sleep(1 << 29)
+    def late(self, *arguments, **keywords):
+        clears(self, *arguments, **keywords)
+        torch.cuda._sleep(1 << 28)
+        cleared.append(torch.cuda.current_stream().record_event())
 
-    monkeypatch.setattr(input_outputs.ContinuousBatchingIOs, "_setup_static_tensors", late)
+    sends = input_outputs.HostDeviceIOPair.transfer_inputs_h2d
+
+    def send(self, stream):
+        idle.extend(each.query() for each in cleared)
+        sends(self, stream)
+
+    monkeypatch.setattr(input_outputs.HostDeviceIOPair, method, late)
+    monkeypatch.setattr(input_outputs.HostDeviceIOPair, "transfer_inputs_h2d", send)
     assert_generates_as_eager(*build("gemma2", gpu), use_cuda_graph=True)
+    assert set(idle) == {True}
 
 
 def test_values_that_are_narrower_than_keys(stand_in):

@@ -93,15 +93,15 @@ def _keep_block_tables(module: Any) -> None:
     module.ensure_decode_fast_path_is_available = check
 
 
-def _wait_for_set_up(buffers: Any) -> None:
+def _wait_after(buffers: Any, method: str) -> None:
     """Graphs turn on asynchronous batching, whose streams do not wait for its buffers to be cleared."""
-    sets_up = buffers.__init__
+    clears = getattr(buffers, method)
 
-    def set_up(self: Any, *arguments: Any, **keywords: Any) -> None:
-        sets_up(self, *arguments, **keywords)
+    def clear(self: Any, *arguments: Any, **keywords: Any) -> None:
+        clears(self, *arguments, **keywords)
         torch.cuda.current_stream(self.compute_stream.device).synchronize()
 
-    buffers.__init__ = set_up
+    setattr(buffers, method, clear)
 
 
 def batch_as_flash_attention_does(*names: str) -> None:
@@ -118,5 +118,6 @@ def batch_as_flash_attention_does(*names: str) -> None:
                 if hasattr(module, "ensure_decode_fast_path_is_available"):
                     _keep_block_tables(module)
                 if path.endswith(".input_outputs"):
-                    _wait_for_set_up(module.ContinuousBatchingAsyncIOs)
+                    _wait_after(module.ContinuousBatchingAsyncIOs, "__init__")
+                    _wait_after(module.ContinuousBatchingAsyncIOs, "reset")
     _names.update(names)

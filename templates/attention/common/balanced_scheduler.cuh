@@ -75,6 +75,8 @@ class BalancedScheduler {
   static constexpr Limit kWhole{1 << 30, 0};
   /// Sequences far shorter than a queue's longest share one class.
   static constexpr int kClassesBelow = 4;
+  /// Key tiles. Merging their parts would cost more than cutting saves.
+  static constexpr int kTooShortToCut = 4;
 
   HF_INLINE Demand demand(int first) const {
     return demand_of<typename T::Mask>(p_, kTiling, first + ptx::lane());
@@ -101,13 +103,14 @@ class BalancedScheduler {
   HF_INLINE Limit choose_limit(Totals totals) const {
     totals = {ptx::warp_sum(totals.time), ptx::warp_sum(totals.read),
               __reduce_max_sync(ptx::kAllLanes, totals.longest)};
+    const bool asked = schedule_.parts != 0;
+    if (!asked && totals.longest <= kTooShortToCut) return kWhole;
     const auto blocks = static_cast<float>(gridDim.x);
     const Capacity capacity{blocks, ptx::reciprocal(blocks), ptx::reciprocal(schedule_.saturating), kGroups,
                             T::kKvHeads};
     const int parts = parts_of_choice(ptx::lane());
     const int limit = static_cast<int>(ceil_div<u32>(most(totals.longest, 1), parts));
     // Parts far below an even share gain nothing. A caller's count is taken as far as there is room.
-    const bool asked = schedule_.parts != 0;
     const bool sensible = asked ? parts <= static_cast<int>(schedule_.parts)
                                 : limit >= 2 && 4 * static_cast<float>(limit) >= capacity.share(totals);
     const int choices = __popc(__ballot_sync(ptx::kAllLanes, sensible && ptx::lane() < kChoices));
