@@ -110,7 +110,8 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   const Sizes& sizes = problem.sizes;
   Config base = defaults_of(kSettings);
   base.set("bn", v.key_bytes() <= 256 ? 32 : 16).set("heads", default_heads(problem));
-  base.set("bm", sizes.queries * v.group() > kFragmentRows ? decode_rows(v) : kFragmentRows);
+  const bool tall = sizes.queries * v.group() > kFragmentRows && std::max(v.depth, v.value_depth) <= 128;
+  base.set("bm", tall && !bound_by_latency(v, sizes) ? 32 : 16);
 
   std::vector<Config> configs;
   const auto add = [&](const std::string& changes) {
@@ -125,6 +126,7 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   if (free_cuts && sizes.batch * v.kv_heads >= 512 && most_keys(sizes) <= 256 && !v.batch_invariant)
     add("partitions=1");
   add("");
+  if (tall) add(base.number("bm") == 32 ? "bm=16" : "bm=32");
   for (const int heads : {base.number("heads") / 2, base.number("heads") * 2}) {
     if (heads >= 1 && heads <= 8 && v.kv_heads % heads == 0) add(fmt::format("heads={}", heads));
   }

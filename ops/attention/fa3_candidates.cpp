@@ -99,8 +99,10 @@ Config tiles_with_rows(Config config, const Profile& profile, int bm) {
 // Changes to the common settings, best guess first.
 std::vector<Config> ideas(const Config& common, const Profile& profile, bool asked_to_split) {
   const int most_rows = profile.depth <= 96 && !profile.intricate && !profile.narrow ? 192 : 128;
-  // Where work tiles can be cut, a few tall ones fill the GPU too.
-  const bool few = profile.waves <= 1.5 && !(profile.cuts && profile.keys > 4096);
+  // Where long work tiles can be cut, a few tall ones fill the GPU too. Drafts come in graphs, whose bound
+  // says nothing of their length.
+  const bool few =
+      profile.waves <= (profile.cuts && profile.keys > 4096 ? (profile.decoding ? 0.25 : 0) : 1.5);
   const int bm = profile.rows <= 64 || few ? 64 : profile.waves <= 4 || profile.rows <= 128 ? 128 : most_rows;
   Config usual = tiles_with_rows(common, profile, bm);
   if (asked_to_split) usual.set("split", 1);

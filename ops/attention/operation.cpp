@@ -168,6 +168,7 @@ void fill_params(const Call& call, AttentionParams& p) {
   p.kv_rows = static_cast<int>(key_room(args.k, args.page_table, kMaxLength));
   p.fewest_queries = call.fewest_queries;
   p.scale = args.scale ? *args.scale : 1.0F / std::sqrt(static_cast<float>(call.variant.depth));
+  p.scale_log2 = p.scale * kLog2E;
   p.softcap = args.softcap;
   p.sinks_are_fp32 = args.sinks.dtype == DType::f32;
   p.lengths_exclude_new = args.lengths_exclude_new;

@@ -138,7 +138,10 @@ int best_pack(const AttentionProblem& problem, int bm, int parts = 1);
 Schedule schedule_for(const Variant& variant, Tiling tiling, const AttentionParams& params,
                       const Sizes& sizes);
 
-/// The query rows that one pass of the decode kernel has registers for.
-inline int decode_rows(const Variant& v) { return most(v.depth, v.value_depth) <= 128 ? 32 : 16; }
+/// Whether a batch has so few and such narrow keys that a second pass over them costs less than a slower
+/// start.
+inline bool bound_by_latency(const Variant& v, const Sizes& sizes) {
+  return v.key_bytes() <= 256 && Bucket::round(sizes.batch) * v.kv_heads <= 64;
+}
 
 }  // namespace hotforge::attention

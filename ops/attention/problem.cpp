@@ -78,10 +78,9 @@ Work work_of(const AttentionProblem& problem) {
 const AttentionFamily& first_family(const Variant& v, const Sizes& sizes) {
   if (v.batch_invariant) return kInvariant;
   if (sizes.queries > kDecodeQueries || std::max(v.depth, v.value_depth) > 256) return kFa3;
-  // Past one pass over the keys, a wgmma tile that holds the whole group is quicker. So it is where few
-  // sequences have many rows, as the decode kernel merges each one's parts in a single block.
-  const bool few = Bucket::round(sizes.batch) * v.kv_heads <= 8;
-  return Bucket::round(sizes.queries) * v.group() > (few ? 16 : decode_rows(v)) ? kFa3 : kDecode;
+  // The decode kernel merges a sequence's parts in one block, which takes long for more than 16 rows.
+  const int most_rows = bound_by_latency(v, sizes) ? 32 : 16;
+  return Bucket::round(sizes.queries) * v.group() > most_rows ? kFa3 : kDecode;
 }
 
 void reorder(const AttentionProblem& problem, Families& families) {

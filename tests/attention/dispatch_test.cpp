@@ -82,11 +82,21 @@ TEST(AttentionDispatch, TensorCoresTakeEveryDepthPageAndGroupOnEveryGpu) {
 
 TEST(AttentionDispatch, FewQueriesTakeTheDecodeKernelUnlessPinned) {
   for (const auto& [name, gpu] : known_gpus()) {
-    for (const int queries : {1, gpu.arch == 90 ? 8 : 16}) {
+    for (const int queries : {1, gpu.arch == 90 ? 4 : 16}) {
       EXPECT_EQ(family(select({.queries = queries, .page = 16}, name)), "decode") << name;
       EXPECT_EQ(family(select({.queries = queries, .page = 16}, name, "family=fa2")), "fa2") << name;
     }
     EXPECT_NE(family(select({.queries = 17, .page = 16}, name)), "decode") << name;
+  }
+}
+
+TEST(AttentionDispatch, OnHopperOnlyNarrowKeysTakeASecondPassOfTheDecodeKernel) {
+  EXPECT_EQ(family(select({.queries = 8, .page = 16}, "h100")), "fa3");
+  for (const Shape& shape :
+       {Shape{.depth = 64, .queries = 8, .page = 16}, {.queries = 8, .page = 16, .e4m3 = true}}) {
+    const Selection selection = select(shape, "h100");
+    EXPECT_EQ(family(selection), "decode");
+    EXPECT_EQ(selection.candidates.front().number("bm"), 16);
   }
 }
 

@@ -40,7 +40,7 @@ Config default_for(const char* changes, const char* gpu = "h100", const char* pi
 TEST(DecodeDispatch, FewQueriesDecodeOnEveryGpu) {
   for (const NamedGpu& named : known_gpus()) {
     const std::string gpu(named.name);
-    for (const char* changes : {"{}", R"({"batch": [[2, 8, 100]]})", R"({"depth": 256})",
+    for (const char* changes : {"{}", R"({"batch": [[2, 4, 100]]})", R"({"depth": 256})",
                                 R"({"heads": 15, "kv_heads": 1, "page": 1})",
                                 R"({"kv_dtype": "e4m3", "depth": 256, "batch": [[2, 4, 99]]})",
                                 R"({"depth": 8, "v_depth": 256})"}) {
@@ -67,7 +67,8 @@ TEST(DecodeDispatch, ManyRowsStayBalancedWhereOneSequenceMayBeLong) {
 }
 
 TEST(DecodeDispatch, TooFewRegistersCostKeysAndNotWarps) {
-  const Config config = default_for(R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})");
+  const Config config =
+      default_for(R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})", "h100", "family=decode");
   EXPECT_EQ(config.number("bn"), 16);
   EXPECT_EQ(config.number("warps"), 8);
 }
@@ -166,7 +167,7 @@ TEST(DecodeCompile, DefaultsFitTheirRegistersAndUseTheIntendedInstructions) {
   for (const Expectation& each :
        {Expectation{"h100", R"({"batch": [[1, 1, 1024]]})", "st.async"},
         {"h100", R"({"kv_dtype": "e4m3"})", "cvt.rn.f16x2.e4m3x2"},
-        {"h100", R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})", "cvt.rn.f16x2.e4m3x2"},
+        {"l40s", R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})", "cvt.rn.f16x2.e4m3x2"},
         {"h100", R"({"depth": 256, "heads": 16})", "griddepcontrol.wait"},
         {"a100", R"({"kv_dtype": "e4m3", "page": 1, "softcap": 30})", "set.eq.u32.f16x2"},
         {"a100", R"({"batch_invariant": true, "depth": 64})", "ldmatrix"},

@@ -38,6 +38,8 @@ struct AttentionParams {
   /// Sequences with fewer queries count as having none.
   int fewest_queries;
   float scale;
+  /// Times log2(e). As a constant, it needs no load and no register in a main loop.
+  float scale_log2;
   float softcap;
   bool sinks_are_fp32;
   bool lengths_exclude_new;

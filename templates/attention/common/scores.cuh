@@ -18,6 +18,10 @@ template <class T>
 HF_INLINE float late_scale(const AttentionParams& p) {
   return kScalesEarly<T> ? 1.0F : p.scale;
 }
+template <class T>
+HF_INLINE float late_scale_log2(const AttentionParams& p) {
+  return kScalesEarly<T> ? kLog2E : p.scale_log2;
+}
 
 /// One of a thread's two rows, counted from the work tile's first query and head.
 struct Row {

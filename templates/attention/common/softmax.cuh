@@ -1,13 +1,14 @@
 // The online softmax over a thread's two accumulator rows. Every lane of a warp calls each function.
 //
-// A row's weights are exp(scale * (score - reference)). A kernel's Softmax is a SoftmaxState with a rule for
-// when the reference moves, and any of them serves any kernel:
+// A row's weights are exp2(c * (score - reference)), where c is the scale times log2(e), and is positive. A
+// kernel's Softmax is a SoftmaxState with a rule for when the reference moves, and any of them serves any
+// kernel:
 //
-//   add(scores, weights, output, scale, await)
+//   add(scores, weights, output, c, await)
 //     Weighs a key tile, packs the weights as an operand of P V, and rescales `output` if the reference
-//     moved. `scale` is positive. Before it writes `weights` or `output` it calls await(again, ahead), where
-//     `again` is false the first time and `ahead` depends on the work that is meant to precede the wait.
-//   start(scores, weights, scale)
+//     moved. Before it writes `weights` or `output` it calls await(again, ahead), where `again` is false the
+//     first time and `ahead` depends on the work that is meant to precede the wait.
+//   start(scores, weights, c)
 //     Optional: a quicker reset() and add() for a first tile.
 //
 // A row's bits never depend on its neighbours, which only decide whether a slow path is looked at.
@@ -22,8 +23,8 @@ namespace hotforge::attention {
 
 /// The weight of a score, or of a partial result with that reference. Subtracting first keeps it exact
 /// however large the scores are.
-HF_INLINE float weight_of(float score, float reference, float scale) {
-  return ptx::exp2((score - (reference == -kInfinity ? 0.0F : reference)) * (scale * kLog2E));
+HF_INLINE float weight_of(float score, float reference, float c) {
+  return ptx::exp2((score - (reference == -kInfinity ? 0.0F : reference)) * c);
 }
 
 /// The `await` of a kernel whose products are synchronous.
@@ -68,7 +69,7 @@ class SoftmaxState {
 
   HF_INLINE static float row_max(float of_thread) { return fminf(ptx::quad_max(of_thread), kLargestFloat); }
 
-  /// Finds the exponents' offsets, first subtracting huge references from the scores. `c` is scale * log2(e).
+  /// Finds the exponents' offsets, first subtracting huge references from the scores.
   template <int kCount>
   HF_INLINE void find_offsets(float (&scores)[kCount], float (&offset)[2], float c) const {
     float shift[2];
@@ -106,7 +107,7 @@ class SoftmaxState {
 template <class Weight>
 struct RunningMaxSoftmax : SoftmaxState {
   template <int kCount>
-  HF_INLINE void add(float (&scores)[kCount], auto& weights, auto& output, float scale, auto await) {
+  HF_INLINE void add(float (&scores)[kCount], auto& weights, auto& output, float c, auto await) {
     float factor[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -118,13 +119,13 @@ struct RunningMaxSoftmax : SoftmaxState {
         top = fmaxf(top, score);
       }
       top = ptx::quad_max(top);
-      factor[r] = top == reference_[r] ? 1.0F : weight_of(reference_[r], top, scale);
+      factor[r] = top == reference_[r] ? 1.0F : weight_of(reference_[r], top, c);
       reference_[r] = top;
       sum_[r] *= factor[r];
 #pragma unroll
       for (int slot = 0; slot < kCount / 2; ++slot) {
         float& score = scores[register_of(r, slot)];
-        score = weight_of(score, top, scale);
+        score = weight_of(score, top, c);
         sum_[r] += score;
       }
     }
@@ -142,8 +143,7 @@ struct LazySoftmax : SoftmaxState {
   static constexpr float kHeadroom = 8.0F;
 
   template <int kCount>
-  HF_INLINE void add(float (&scores)[kCount], auto& weights, auto& output, float scale, auto await) {
-    const float c = scale * kLog2E;
+  HF_INLINE void add(float (&scores)[kCount], auto& weights, auto& output, float c, auto await) {
     float top[2];
     float offset[2];
     float factor[2]{1.0F, 1.0F};
@@ -184,17 +184,15 @@ struct LazySoftmax : SoftmaxState {
 template <class Weight, int kEarly = 0>
 class OptimisticSoftmax : public SoftmaxState {
  public:
-  HF_INLINE void start(auto& scores, auto& weights, float scale) {
+  HF_INLINE void start(auto& scores, auto& weights, float c) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) reference_[r] = row_max(thread_max(scores, r));
     float offset[2];
-    const float c = scale * kLog2E;
     find_offsets(scores, offset, c);
     exponentiate<0>(scores, weights, sum_, offset, c, [](float /*ahead*/) {});
   }
 
-  HF_INLINE void add(auto& scores, auto& weights, auto& output, float scale, auto await) {
-    const float c = scale * kLog2E;
+  HF_INLINE void add(auto& scores, auto& weights, auto& output, float c, auto await) {
     float offset[2];
     float sum[2];
     // An offset of -infinity makes the first try fail.

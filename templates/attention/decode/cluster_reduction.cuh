@@ -33,7 +33,7 @@ class ClusterReduction {
               float2{partial.state.reference, partial.state.sum}, full);
   }
 
-  HF_INLINE void collect(u32 count, float scale, auto use) {
+  HF_INLINE void collect(u32 count, float scale_log2, auto use) {
     const u32 mine = (count + kBlocks - 1 - rank()) / kBlocks;
     if (threadIdx.x == 0) barrier().arrive_expecting(mine * kBlocks * kPartialBytes);
     barrier().wait(phase_);
@@ -44,7 +44,7 @@ class ClusterReduction {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
         parts[block] = {states()[place_of(i, block)], values()[place_of(i, block)]};
-      use(i * kBlocks + rank(), merged(parts, scale));
+      use(i * kBlocks + rank(), merged(parts, scale_log2));
     }
     __syncwarp();
     ptx::cluster_arrive();

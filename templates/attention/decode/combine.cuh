@@ -40,7 +40,7 @@ class Combiner {
           parts[i].state = Worker<T>::storage_of(first_warp + i).rows[row];
           parts[i].values = *reinterpret_cast<const float4*>(stage + kLayout<T>.out_tile.offset(row, chunk));
         }
-        const Partial all = merged(parts, late_scale<T>(p_.attention));
+        const Partial all = merged(parts, late_scale_log2<T>(p_.attention));
         if constexpr (T::kSettings.cluster > 1) {
           cluster.post(row * kChunks + chunk, all);
         } else if (is_whole()) {
@@ -53,9 +53,9 @@ class Combiner {
         }
       });
       if constexpr (T::kSettings.cluster > 1) {
-        cluster.collect(count * kChunks, late_scale<T>(p_.attention), [&](u32 index, const Partial& all) {
-          store(above + index / kChunks, index % kChunks, all);
-        });
+        cluster.collect(
+            count * kChunks, late_scale_log2<T>(p_.attention),
+            [&](u32 index, const Partial& all) { store(above + index / kChunks, index % kChunks, all); });
       }
       Worker<T>::sync();
     }
@@ -122,7 +122,7 @@ class Combiner {
       parts[1 + i] = {{i < count ? pair.x : -kInfinity, pair.y},
                       __ldcg(reinterpret_cast<const float4*>(values + offset))};
     }
-    return merged(parts, late_scale<T>(p_.attention));
+    return merged(parts, late_scale_log2<T>(p_.attention));
   }
 
   HF_INLINE bool is_whole() const { return !kSplits || reduction_.slots == 1; }

@@ -20,13 +20,13 @@ struct Partial {
 };
 
 template <int kCount>
-HF_INLINE Partial merged(const Partial (&parts)[kCount], float scale) {
+HF_INLINE Partial merged(const Partial (&parts)[kCount], float scale_log2) {
   Partial all;
 #pragma unroll
   for (const Partial& part : parts) all.state.reference = fmaxf(all.state.reference, part.state.reference);
 #pragma unroll
   for (const Partial& part : parts) {
-    const float weight = weight_of(part.state.reference, all.state.reference, scale);
+    const float weight = weight_of(part.state.reference, all.state.reference, scale_log2);
     all.state.sum += weight * part.state.sum;
     all.values.x += weight * part.values.x;
     all.values.y += weight * part.values.y;
@@ -81,7 +81,7 @@ class Rows {
       const u32 row = segment.first_row + f * kFragmentRows + ptx::lane() / 4;
       mask_scores<T>(scores[f], p, segment.work, segment.work.common, tile,
                      {row_at(row, kGroup<T>), row_at(row + 8, kGroup<T>)});
-      softmax_[f].add(scores[f], weights[f], values_[f], late_scale<T>(p), NoWait{});
+      softmax_[f].add(scores[f], weights[f], values_[f], late_scale_log2<T>(p), NoWait{});
     }
     multiply_values(weights, ptx::shared_address(stage) + kLayout<T>.v_offset);
   }

@@ -54,7 +54,7 @@ class Warp {
         for (float& score : scores_[band]) score *= task_.k_descale;
       }
       mask_scores<T>(scores_[band], p_, task_.work, task_.work.common, tile, {row(band, 0), row(band, 1)});
-      softmax_[band].add(scores_[band], weights_[band], output_[band], late_scale<T>(p_), NoWait{});
+      softmax_[band].add(scores_[band], weights_[band], output_[band], late_scale_log2<T>(p_), NoWait{});
     }
   }
 

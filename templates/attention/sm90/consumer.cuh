@@ -53,7 +53,7 @@ class Consumer {
         pass_turn();
         ptx::wgmma_wait<1>();
         more = take_scores();
-        softmax_.add(scores_, weights_, output_, scale(), [&](bool again, float ahead) {
+        softmax_.add(scores_, weights_, output_, scale_log2(), [&](bool again, float ahead) {
           if constexpr (T::kSettings.early_exponentials > 0) ptx::finish_before_wait(ahead);
           ptx::wgmma_wait<0>();
           ptx::pin(output_);
@@ -116,6 +116,7 @@ class Consumer {
 
   HF_INLINE static bool is_cut(const Work& work) { return T::kSettings.split && ptx::any(work.parts > 1); }
   HF_INLINE float scale() const { return kE4m3<T> ? scale_ : late_scale<T>(p_); }
+  HF_INLINE float scale_log2() const { return kE4m3<T> ? scale_ * kLog2E : late_scale_log2<T>(p_); }
 
   HF_INLINE void begin_work() {
     if (count_++ > 0) q_.advance();
@@ -209,10 +210,10 @@ class Consumer {
 
   HF_INLINE void start_softmax() {
     if constexpr (requires { softmax_.start(scores_, weights_, 1.0F); }) {
-      softmax_.start(scores_, weights_, scale());
+      softmax_.start(scores_, weights_, scale_log2());
     } else {
       softmax_.reset();
-      softmax_.add(scores_, weights_, output_, scale(), NoWait{});
+      softmax_.add(scores_, weights_, output_, scale_log2(), NoWait{});
     }
   }
 
