@@ -111,7 +111,7 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   Config base = defaults_of(kSettings);
   base.set("bn", v.key_bytes() <= 256 ? 32 : 16).set("heads", default_heads(problem));
   const bool tall = sizes.queries * v.group() > kFragmentRows && std::max(v.depth, v.value_depth) <= 128;
-  base.set("bm", tall && !bound_by_latency(v, sizes) ? 32 : 16);
+  base.set("bm", tall && !v.e4m3_kv() && !bound_by_latency(v, sizes) ? 32 : 16);
 
   std::vector<Config> configs;
   const auto add = [&](const std::string& changes) {

@@ -125,10 +125,10 @@ std::vector<Config> ideas(const Config& common, const Profile& profile, bool ask
   return list;
 }
 
-// What keeps ptxas from spilling.
+// What keeps ptxas from spilling, and from working out again in the main loop what it had no room to keep.
 int register_margin(const Profile& profile, const Settings& s) {
   if (profile.intricate || profile.narrow) return 16;
-  if (s.scheduler == Scheduler::balanced && !s.split) return 8;
+  if (s.scheduler == Scheduler::balanced) return 8;
   if (s.split && 64 % s.pack != 0) return 4;
   return s.bn >= 160 ? -4 : 0;
 }

@@ -67,8 +67,8 @@ TEST(DecodeDispatch, ManyRowsStayBalancedWhereOneSequenceMayBeLong) {
 }
 
 TEST(DecodeDispatch, TooFewRegistersCostKeysAndNotWarps) {
-  const Config config =
-      default_for(R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})", "h100", "family=decode");
+  const Config config = default_for(R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})", "h100",
+                                    "family=decode bm=32");
   EXPECT_EQ(config.number("bn"), 16);
   EXPECT_EQ(config.number("warps"), 8);
 }
