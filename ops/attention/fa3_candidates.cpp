@@ -101,8 +101,8 @@ std::vector<Config> ideas(const Config& common, const Profile& profile, bool ask
   const int most_rows = profile.depth <= 96 && !profile.intricate && !profile.narrow ? 192 : 128;
   // Where long work tiles can be cut, a few tall ones fill the GPU too. Drafts come in graphs, whose bound
   // says nothing of their length.
-  const bool few =
-      profile.waves <= (profile.cuts && profile.keys > 4096 ? (profile.decoding ? 0.25 : 0) : 1.5);
+  const bool long_cuts = profile.cuts && profile.keys > 4096;
+  const bool few = long_cuts ? profile.decoding && profile.waves <= 0.25 : profile.waves <= 1.5;
   const int bm = profile.rows <= 64 || few ? 64 : profile.waves <= 4 || profile.rows <= 128 ? 128 : most_rows;
   Config usual = tiles_with_rows(common, profile, bm);
   if (asked_to_split) usual.set("split", 1);

@@ -48,8 +48,8 @@ TEST(DecodeDispatch, FewQueriesDecodeOnEveryGpu) {
       EXPECT_LE(problem_with(changes)->select(named.gpu, Config("family=decode")).candidates.size(), 8);
     }
     EXPECT_NE(default_for(R"({"batch": [[1, 17, 100]]})", gpu.c_str()).word("family"), "decode");
-    EXPECT_EQ(default_for(R"({"heads": 64, "batch": [[4, 16, 999]]})", gpu.c_str()).word("family"),
-              named.gpu.arch == 90 ? "fa3" : "decode");
+    for (const char* changes : {R"({"batch": [[2, 8, 100]]})", R"({"heads": 64, "batch": [[4, 16, 999]]})"})
+      EXPECT_EQ(default_for(changes, gpu.c_str()).word("family"), named.gpu.arch == 90 ? "fa3" : "decode");
     EXPECT_EQ(default_for(R"({"dtype": "fp32"})", gpu.c_str()).word("family"), "naive");
     EXPECT_EQ(default_for("{}", gpu.c_str(), "warp_split_k=0").word("family"), "decode");
   }
@@ -167,6 +167,7 @@ TEST(DecodeCompile, DefaultsFitTheirRegistersAndUseTheIntendedInstructions) {
   for (const Expectation& each :
        {Expectation{"h100", R"({"batch": [[1, 1, 1024]]})", "st.async"},
         {"h100", R"({"kv_dtype": "e4m3"})", "cvt.rn.f16x2.e4m3x2"},
+        {"h100", R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[8, 3, 4096]]})", "cvt.rn.f16x2.e4m3x2"},
         {"l40s", R"({"heads": 64, "kv_dtype": "e4m3", "batch": [[32, 3, 4096]]})", "cvt.rn.f16x2.e4m3x2"},
         {"h100", R"({"depth": 256, "heads": 16})", "griddepcontrol.wait"},
         {"a100", R"({"kv_dtype": "e4m3", "page": 1, "softcap": 30})", "set.eq.u32.f16x2"},
