@@ -251,7 +251,7 @@ class Parser {
             cache_export);
     ship.add_option("OUT", request_.out, "The file to write")->required();
     ship.add_flag_callback(
-        "--no-ptx", [this] { request_.ptx = false; }, "Leave out the PTX, which only `inspect` reads");
+        "--no-ptx", [this] { request_.ptx = false; }, "Leave out the PTX, which running does not need");
     ship.add_flag("--force", request_.force,
                   "Export even if that loses tunings at OUT, or a search found no right kernel");
     add_work(ship, "--for");
