@@ -64,9 +64,9 @@ case $kind in
     models='test_transformers or test_architectures'
     start python-models python_tests -m gpu -k "$models"
     start python-flash_attn python_tests -m gpu -k test_flash_attn
-    start python-latent-wgmma python_tests -m gpu -k 'test_latent_gpu and wgmma'
+    start python-latent-random python_tests -m gpu -k 'test_latent_gpu and random and not naive'
     start python-latent-naive python_tests -m gpu -k 'test_latent_gpu and naive'
-    start python-latent-others python_tests -m gpu -k 'test_latent_gpu and not (wgmma or naive)'
+    start python-latent-others python_tests -m gpu -k 'test_latent_gpu and not (random or naive)'
     start python-others python_tests -m gpu -k "not ($models or test_flash_attn or test_latent_gpu)"
     ;;
 esac

@@ -217,7 +217,7 @@ TEST_F(AttentionCalls, MhaSm90RunsFa3OrSaysWhyNot) {
     EXPECT_EQ(run_and_check(half, {}, nullptr, {}, run), "");
     EXPECT_THAT(run_and_check(single, {}, nullptr, {}, run), HasSubstr("q is fp32"));
   } else {
-    EXPECT_THAT(run_and_check(half, {}, nullptr, {}, run), HasSubstr("only on SM90"));
+    EXPECT_THAT(run_and_check(half, {}, nullptr, {}, run), HasSubstr("needs SM90"));
   }
 }
 

@@ -38,8 +38,8 @@ class GemvTest : public JobsTest {
 
   /// Each of the places where results are finished.
   void on_each_ending(const GemvCase& c, const Change& change = {}, const Answer& answer = {}) {
-    for (const char* pins : {"family=warp", "family=mma", "family=mma splits=2"})
-      with_pins(c, pins, change, answer);
+    const char* const split = has_large_shared_memory() ? "family=mma splits=2" : "family=mma splits=3";
+    for (const char* pins : {"family=warp", "family=mma", split}) with_pins(c, pins, change, answer);
     // The GEMM families take only aligned rows.
     if (c.padding % 16 != 0) return;
     for (const std::string& family : gemm_families()) {

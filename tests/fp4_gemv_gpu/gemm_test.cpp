@@ -51,8 +51,9 @@ TEST_F(Fp4Gemm, EveryWidthIsRight) {
 }
 
 TEST_F(Fp4Gemm, EveryTiledSettingIsRight) {
-  for (const char* pins : {"bm=16 bn=64", "bm=48 warp_rows=16", "bm=96 bk=256 stages=2", "bm=128 bk=64",
-                           "blocks=2 band=1", "splits=64"}) {
+  const char* const deep = has_large_shared_memory() ? "bm=96 bk=256 stages=2" : "bm=32 bk=256 stages=2";
+  for (const char* pins :
+       {"bm=16 bn=64", "bm=48 warp_rows=16", deep, "bm=128 bk=64", "blocks=2 band=1", "splits=64"}) {
     with_pins({.m = 290, .n = 9100, .k = 512, .exact = true}, fmt::format("family=tiled {}", pins));
     with_pins({.m = 70, .n = 300, .k = 8192 + 32, .exact = true}, fmt::format("family=tiled {}", pins));
   }

@@ -44,6 +44,18 @@ def arch(gpu):
     return int(hotforge.system_info().gpus[0].architecture.strip("sm_a"))
 
 
+@pytest.fixture
+def hopper(arch):
+    if arch < 90:
+        pytest.skip("needs TMA and clusters")
+
+
+@pytest.fixture
+def large_shared_memory(arch):
+    """Whether a block may have 160 KB. On other GPUs it has 99."""
+    return arch in (80, 90, 100)
+
+
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "stand_in"])
 def device(request):
     return request.getfixturevalue(request.param)

@@ -239,6 +239,6 @@ def test_a_prewarmed_workload_serves_a_frozen_call(tmp_path):
     assert 0 < measured.min_us <= measured.time_us <= measured.max_us
 
 
-def test_q_tma_encodes_the_address():
+def test_q_tma_encodes_the_address(hopper):
     q = inputs()[0]
     assert q.data_ptr().to_bytes(8, "little") in hotforge.q_tma(q[0]).map

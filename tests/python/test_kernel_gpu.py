@@ -14,12 +14,6 @@ def tuning(tmp_path):
     return hotforge.Runtime(mode="tune", cache=tmp_path / "cache.db", shipped=[])
 
 
-@pytest.fixture
-def hopper(arch):
-    if arch < 90:
-        pytest.skip("needs TMA and clusters")
-
-
 def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, device="cuda").to(dtype)
 
@@ -58,7 +52,9 @@ def test_the_norm_is_tuned_without_touching_its_residual(tuning, dtype, width):
         "bm=64 bn=256 stages=2 warps_m=1 warps_n=4",
     ],
 )
-def test_the_product_is_right_at_ragged_sizes(config):
+def test_the_product_is_right_at_ragged_sizes(config, large_shared_memory):
+    if "stages=5" in config and not large_shared_memory:
+        pytest.skip("needs 100 KB of shared memory")
     a, b = randn(1300, 136, dtype=torch.half), randn(202, 136, dtype=torch.half)
     expected = (a.double() @ b.double().T).half()
     torch.testing.assert_close(own.matmul(a, b, config=config), expected, rtol=2e-3, atol=2e-3)

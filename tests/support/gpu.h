@@ -20,6 +20,8 @@ class GpuTest : public ::testing::Test {
 
 /// The GPU that the tests run on.
 const Gpu& current_gpu();
+/// Whether a block may have as much shared memory as on an A100. On an L40S it has 99 KB.
+inline bool has_large_shared_memory() { return current_gpu().shared_bytes >= 160 << 10; }
 
 /// Returns what went wrong, or nothing. The stream is the job's own.
 using Job = std::function<std::string(Stream)>;
