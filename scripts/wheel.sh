@@ -11,7 +11,8 @@ trap 'rm -r "$built"' EXIT
 export SKBUILD_BUILD_DIR=$built CXX=${CXX:-c++}
 if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD; fi
 "$1" -m pip wheel --disable-pip-version-check --no-deps --wheel-dir "$built" .
+# This checks that it needs only the libraries of every Linux, and tags it with the oldest that will do.
+PATH=$PWD/.deps/bin:$PATH auditwheel repair --wheel-dir "$built/repaired" "$built"/*.whl
 # `pip install dist/*.whl` fails if an earlier one is there too.
 rm -f dist/hotforge-*.whl
-# This checks that it needs only the libraries of every Linux, and tags it with the oldest that will do.
-PATH=$PWD/.deps/bin:$PATH auditwheel repair --wheel-dir dist "$built"/*.whl
+install -D -m 644 -t dist "$built"/repaired/*.whl
