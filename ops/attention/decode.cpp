@@ -141,6 +141,15 @@ int row_tiles(const Variant& v, const Settings& s, std::int64_t queries) {
   return ceil_div(static_cast<int>(std::min<std::int64_t>(queries, kDecodeQueries)) * v.group(), s.bm);
 }
 
+// The queries of a sequence that a team takes side by side. More follow in rounds, but fewer leave workers
+// idle, so a batch-invariant call, whose bound may be a prompt's, goes by its usual sequence.
+std::int64_t side_by_side(const Call& call) {
+  const Sizes& sizes = call.sizes;
+  if (!call.variant.batch_invariant) return sizes.queries;
+  if (sizes.queries > kDecodeQueries) return 1;
+  return ceil_div(sizes.total_queries, sizes.batch);
+}
+
 // `workers` run at once.
 std::size_t workspace_bytes(const Variant& v, const Settings& s, int workers) {
   if (!s.balance) return 0;
@@ -166,7 +175,7 @@ Launch<Call> load(const AttentionProblem& problem, const Gpu& gpu, const Config&
     fill_params(call, params.attention);
     params.counters = reinterpret_cast<u32*>(workspace);
     if (s.balance) params.partials = reinterpret_cast<float*>(workspace + kCounterBytes);
-    params.row_tiles = row_tiles(v, s, call.sizes.queries);
+    params.row_tiles = row_tiles(v, s, side_by_side(call));
     const int team_size = v.kv_heads * params.row_tiles;
     const u32 fit = std::max(workers / team_size, 1);
     // A few SMs less still fill the memory bus, and the usual batches then need fewer cuts.

@@ -236,5 +236,19 @@ TEST_F(DecodeLaunch, InvariantCallsGiveEachSequenceToOneKernel) {
   EXPECT_EQ(mixed[1].name, "attention_fa3");
 }
 
+TEST_F(DecodeLaunch, InvariantTeamsAreAsWideAsTheUsualSequence) {
+  const auto row_tiles = [&](const std::vector<int>& queries) {
+    Case c{.queries = queries, .keys = std::vector(queries.size(), 40), .batch_invariant = true};
+    c.heads = 16;
+    c.kv_heads = 1;
+    c.operand = Operand::paged;
+    c.ragged_queries = true;
+    return launches_of(c, flash_attention)[0].params_as<attention::decode::Params>().row_tiles;
+  };
+  EXPECT_EQ(row_tiles({4, 4, 4}), 4);
+  EXPECT_EQ(row_tiles({1, 1, 1, 1, 1, 8}), 3);
+  EXPECT_EQ(row_tiles({1, 1, 40}), 1);
+}
+
 }  // namespace
 }  // namespace hotforge::testing

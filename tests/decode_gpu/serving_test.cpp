@@ -147,7 +147,7 @@ std::string difference_between_batches(const Case& variant, Stream stream) {
   crowd.insert(crowd.begin() + 31, {2, 0, 1, 3});
   std::vector<std::vector<double>> seen(keys.size());
   for (const std::vector<int>& batch :
-       {{0}, {1}, {2}, {4}, {5}, {6, 3, 0}, {5, 4, 3, 2, 1, 0, 6}, {1, 4, 5, 5}, crowd}) {
+       {{0}, {1}, {2}, {3}, {4}, {5}, {6, 3, 0}, {5, 4, 3, 2, 1, 0, 6}, {1, 4, 5, 5}, crowd}) {
     Case c = variant;
     for (const int identity : batch) {
       c.queries.push_back(queries[identity]);
