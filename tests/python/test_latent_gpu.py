@@ -65,8 +65,9 @@ def test_random_cases(family, seed):
 def test_every_setting(arch, large_shared_memory):
     configs = ["family=mma bm=16", "family=mma least_share=9"]
     if large_shared_memory:
-        configs += ["family=mma bm=16 stages=2 blocks=2", "family=mma bm=32 stages=3"]
+        configs += ["family=mma bm=32 stages=3"]
     if arch == 90:
+        configs += ["family=mma bm=16 stages=2 blocks=2"]
         configs += [f"family=wgmma {pins}" for pins in ("tma=0", "streaming=1", "lag=0", "least_share=7")]
     passes(Case([*UNEVEN, (1, 40000)], heads=64), *configs)
     passes(Case([(4, 5000)], heads=64, cache="e4m3_656", top_k=2048), *configs)
