@@ -1,5 +1,6 @@
 """A vLLM in a process of its own, so that two can take turns on one GPU."""
 
+import contextlib
 import multiprocessing
 import os
 import time
@@ -77,6 +78,7 @@ class Server:
         return answers, seconds
 
     def close(self) -> None:
-        if self._process.is_alive():
+        # An engine that has failed has closed its end.
+        with contextlib.suppress(ConnectionError):
             self._pipe.send(None)
         self._process.join()
