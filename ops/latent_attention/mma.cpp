@@ -18,8 +18,11 @@ Settings settings_of(const Config& config) { return read_settings<Settings>(kSet
 
 std::string flaw(const LatentProblem& problem, const Gpu& gpu, const Config& config) {
   const Settings s = settings_of(config);
+  // One block's need comes first, since `blocks` may be a candidate's value and not the caller's.
+  const int bytes = s.shared_bytes(problem.variant.depth);
+  if (bytes > gpu.shared_bytes) return shared_memory_flaw(gpu, bytes);
   if (s.bm * s.blocks > 32) return "an SM has registers for 32 rows; use bm=16 or blocks=1";
-  return shared_memory_flaw(gpu, s.shared_bytes(problem.variant.depth), s.blocks);
+  return shared_memory_flaw(gpu, bytes, s.blocks);
 }
 
 std::vector<Config> candidates(const LatentProblem& problem, const Gpu& gpu, const Config& pins) {

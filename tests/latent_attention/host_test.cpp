@@ -206,6 +206,14 @@ TEST(LatentSelection, EveryGpuHasATensorCoreKernelForEveryDepth) {
   }
 }
 
+TEST(LatentSelection, ARefusalNamesTheLimitThatThePinsMeet) {
+  const auto with = [](const char* gpu, const char* pins) {
+    return refusal([&] { static_cast<void>(read(kCase)->select(known_gpu(gpu), Config(pins))); });
+  };
+  EXPECT_THAT(with("l40s", "family=mma bm=32 stages=3"), HasSubstr("bytes of shared memory"));
+  EXPECT_THAT(with("h100", "family=mma bm=32 stages=2 blocks=2"), HasSubstr("registers for 32 rows"));
+}
+
 TEST(LatentCompile, DefaultsBuildWithoutSpills) {
   const jit::Compiler compiler(embedded_templates());
   for (const auto& [target, changes] : {std::pair{"h100", R"("batch_invariant": true)"},
