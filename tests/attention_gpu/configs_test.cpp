@@ -123,6 +123,17 @@ TEST_F(AttentionConfigs, Fa3CutsALongCacheThatFewQueriesMeet) {
   with_pins({.queries = {90}, .keys = {4000}, .mask = window(2500, 0), .depth = 256}, "family=fa3 split=1");
 }
 
+TEST_F(AttentionConfigs, Fa3CutsOneWorkTileForAllSms) {
+  if (current_gpu().arch != 90) GTEST_SKIP() << "FA3 needs SM90";
+  for (const int keys : {9001, 70001}) {
+    Case c = paged(
+        {.queries = {5}, .keys = {keys}, .mask = causal(), .heads = 4, .kv_heads = 1, .sharpness = 4}, 16);
+    with_pins(c, "family=fa3");
+    c.partitions = 128;
+    with_pins(c, "family=fa3");
+  }
+}
+
 TEST_F(AttentionConfigs, EveryFa3SettingIsRight) {
   if (current_gpu().arch != 90) GTEST_SKIP() << "FA3 needs SM90";
   for (const char* pins : {"bm=64",

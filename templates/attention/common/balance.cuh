@@ -121,9 +121,10 @@ struct Capacity {
   }
 };
 
-/// The counts of parts that are tried for the longest work tile, from 1 to kMaxParts.
-constexpr int kChoices = 16;
-HF_INLINE constexpr int parts_of_choice(int choice) { return choice < 8 ? choice + 1 : 3 * choice - 13; }
-static_assert(parts_of_choice(kChoices - 1) == kMaxParts);
+/// The counts of parts that a warp's lanes try for the longest work tile, from 1 to kMaxParts.
+HF_INLINE constexpr int parts_of_choice(int choice) {
+  return most(choice + 1, most(3 * choice - 13, 6 * choice - 58));
+}
+static_assert(parts_of_choice(31) == kMaxParts);
 
 }  // namespace hotforge::attention

@@ -77,6 +77,7 @@ class BalancedScheduler {
   static constexpr int kClassesBelow = 4;
   /// Key tiles. Merging their parts would cost more than cutting saves.
   static constexpr int kTooShortToCut = 4;
+  static constexpr int kManyParts = 32;
 
   HF_INLINE Demand demand(int first) const {
     return demand_of<typename T::Mask>(p_, kTiling, first + ptx::lane());
@@ -110,10 +111,13 @@ class BalancedScheduler {
                             T::kKvHeads};
     const int parts = parts_of_choice(ptx::lane());
     const int limit = static_cast<int>(ceil_div<u32>(most(totals.longest, 1), parts));
-    // Parts far below an even share gain nothing. A caller's count is taken as far as there is room.
-    const bool sensible = asked ? parts <= static_cast<int>(schedule_.parts)
-                                : limit >= 2 && 4 * static_cast<float>(limit) >= capacity.share(totals);
-    const int choices = __popc(__ballot_sync(ptx::kAllLanes, sensible && ptx::lane() < kChoices));
+    // Parts far below an even share gain nothing. Very many must each be worth a share, and their merge.
+    const float shortest = parts <= kManyParts ? most(capacity.share(totals) / 4, 2.0F)
+                                               : most(capacity.share(totals), static_cast<float>(parts) / 16);
+    // A caller's count is taken as far as there is room.
+    const bool sensible =
+        asked ? parts <= static_cast<int>(schedule_.parts) : static_cast<float>(limit) >= shortest;
+    const int choices = __popc(__ballot_sync(ptx::kAllLanes, sensible));
     if (choices <= 1) return kWhole;
 
     const auto limit_of = [limit, inverse = ptx::reciprocal(static_cast<float>(limit))](int choice) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "templates/attention/common/work_tile.cuh"
+#include "templates/common/slots.cuh"
 
 namespace hotforge::attention {
 
@@ -13,7 +14,7 @@ enum class Scheduler { transient, tiled, queued, balanced };
 constexpr int kQueues = 2;
 constexpr int kFirstSlotCounter = kQueues + 1;
 /// Of one work tile, and of all that a workspace holds.
-constexpr int kMaxParts = 32;
+constexpr int kMaxParts = kMaxMergedParts;
 constexpr u32 kMaxSlots = 1024;
 /// A section's keys and values take about this much of L2.
 constexpr u32 kSectionBytes = 16 << 20;
