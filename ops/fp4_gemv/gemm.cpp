@@ -34,7 +34,9 @@ Scheduled with_width(const Tiling& t, int m, int n, int k, int width) {
 
   Scheduled best{s, (waves + (left > 0 ? 1 : 0)) * tile};
   // Schedule::owner_of() multiplies these.
-  const bool countable = std::int64_t{left} * s.steps * t.workers < std::numeric_limits<int>::max();
+  const bool countable =
+      std::int64_t{t.workers + left} * s.steps * t.workers < std::numeric_limits<int>::max();
+  const double scattered = 2.0 * s.band * width * k > kSharedBytes ? 1.5 : 1.0;
   const int most = countable ? std::min(t.workers, left * s.steps) : 0;
   for (int parts = 2; (parts - 1) * left < most && parts <= (t.splits == 0 ? kMaxSplits : t.splits);
        ++parts) {
@@ -42,10 +44,18 @@ Scheduled with_width(const Tiling& t, int m, int n, int k, int width) {
     s.sharers = std::min(parts * left, most);
     // Where cuts do not fall on the tiles' edges, most workers have parts of two tiles.
     const int uneven = s.sharers % left != 0 ? 1 : 0;
-    const double misses = uneven != 0 && 2.0 * s.band * width * k > kSharedBytes ? 1.5 : 1.0;
+    const double misses = uneven != 0 ? scattered : 1.0;
     const double own = ceil_div(left * s.steps, s.sharers) * step * misses + (1 + uneven) * kTileLatency;
     const double clocks = waves * tile + own + kMeeting + (parts + 0.5) * sums;
     if (clocks < best.clocks || t.splits != 0) best = {s, clocks};
+  }
+  // With a whole wave shared too, a tile has at most two parts, and the first ends long after the second.
+  if (countable && t.splits == 0 && waves > 0 && left > 0) {
+    s.shared_tiles = t.workers + left;
+    s.sharers = t.workers;
+    const double own = ceil_div(s.shared_tiles * s.steps, s.sharers) * step * scattered + 2 * kTileLatency;
+    const double clocks = (waves - 1) * tile + own + 6 * sums;
+    if (clocks < best.clocks) best = {s, clocks};
   }
   Schedule& chosen = best.schedule;
   if (waves == 0) chosen.workers = std::max(left, chosen.sharers);
@@ -70,7 +80,7 @@ int most_tokens(const Tiling& tiling, int n) {
 }
 
 std::size_t workspace_bytes(const Tiling& t) {
-  const std::size_t slots = t.splits == 1 ? 0 : 2 * t.workers;
+  const std::size_t slots = t.splits == 1 ? 0 : 3 * t.workers;
   return kCounterBytes + slots * t.cluster * t.stage.rows * t.stage.tokens * sizeof(float);
 }
 

@@ -53,7 +53,7 @@ RC_GTEST_PROP(GemmSchedule, EachStepOfEachTileIsTakenOnceAndPartsMeetInOrder, ()
       const int slot = segment.first_slot + segment.part;
       RC_ASSERT(slots.insert(slot).second);
       RC_ASSERT(kCounterBytes + (slot + 1) * slot_bytes <= workspace_bytes(tiling));
-      RC_ASSERT(segment.tile < tiling.workers);
+      RC_ASSERT(segment.tile < 2 * tiling.workers);
     }
   }
   RC_ASSERT(std::ssize(by_place) == s.tiles());
@@ -72,6 +72,12 @@ RC_GTEST_PROP(GemmSchedule, EachStepOfEachTileIsTakenOnceAndPartsMeetInOrder, ()
 TEST(GemmSchedule, ANarrowLayerFillsTheGpu) {
   const Tiling tiling{.stage = {64, 128, 256}, .workers = 132, .products = 2048, .weights = 17};
   EXPECT_GE(schedule_for(tiling, 64, 5120, 25600).schedule.workers, 120);
+}
+
+TEST(GemmSchedule, AFewTilesLeftOverAreSharedWithAWholeWave) {
+  const Tiling tiling{.stage = {256, 128, 128}, .workers = 132, .products = 2048, .weights = 17};
+  EXPECT_EQ(schedule_for(tiling, 256, 140 * 128, 4096).schedule.shared_tiles, 140);
+  EXPECT_EQ(schedule_for(tiling, 256, 260 * 128, 4096).schedule.shared_tiles, 0);
 }
 
 TEST(GemmSchedule, TilesNarrowToDivideTheTokens) {

@@ -41,6 +41,12 @@ TEST_F(Fp4Gemm, EveryWgmmaSettingIsRight) {
   }
 }
 
+TEST_F(Fp4GemmSmoke, AWaveAndAFewTilesAreSharedRightly) {
+  const GemvCase c{.m = 30, .n = 64 * (current_gpu().sms + 5) + 7, .k = 2048, .exact = true};
+  for (const std::string& family : gemm_families()) with_pins(c, "bm=32 bn=64 family=" + family);
+  if (current_gpu().arch == 90) with_pins(c, "bm=32 bn=64 family=wgmma cluster=2");
+}
+
 TEST_F(Fp4Gemm, EveryWidthIsRight) {
   if (current_gpu().arch != 90) GTEST_SKIP() << "needs SM90";
   for (const int m : {150, 190, 220, 250}) {

@@ -1,8 +1,8 @@
 // How the output's tiles are dealt out. A worker is a block, or a cluster of them.
 //
 // Whole waves of tiles go to the workers in turn. The tiles left over would keep only some workers busy, so
-// their steps along K are shared out evenly (stream-K), and the parts of each tile are added up in the order
-// of K.
+// their steps along K, and perhaps those of one wave, are shared out evenly (stream-K). The parts of each
+// tile are added up in the order of K.
 #pragma once
 
 #include "templates/common/portable.cuh"
