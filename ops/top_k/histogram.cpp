@@ -41,18 +41,22 @@ std::vector<Config> candidates(const TopKProblem& problem, const Gpu& gpu, const
   const auto keys = static_cast<int>(std::clamp<std::int64_t>(problem.sizes.keys, 1, kMaxHeld));
   const int largest = gpu.arch < 90 ? 1 : static_cast<int>(std::bit_floor<unsigned>(gpu.cluster_blocks));
   std::vector<Config> configs;
-  const auto add = [&](int threads, int cluster, bool eager = true) {
-    const int items = pinned_or(pins, "items", 32, 32);
+  const auto add = [&](int threads, int cluster, bool eager = true, int items = 32) {
+    items = pinned_or(pins, "items", 32, items);
     threads = std::clamp(std::max(threads, 2 * problem.variant.room / items), 256, 1024);
     threads = pinned_or(pins, "threads", 1024, threads);
     cluster = pinned_or(pins, "cluster", 16, std::clamp(cluster, 1, std::min(largest, 8192 / threads)));
     // On a full GPU, prefetched scores push others out of L2.
     configs.push_back(defaults_of(kSettings)
                           .set("threads", std::min(threads, 8192 / cluster))
+                          .set("items", items)
                           .set("cluster", cluster)
                           .set("prefetch", rows <= gpu.sms ? 1 : 0)
                           .set("eager", eager ? 1 : 0));
   };
+  // While all rows are resident at once, short ones end sooner with more threads and fewer scores in each.
+  const int spread = rows <= gpu.sms ? 1024 : 512;
+  if (rows <= 2 * gpu.sms && keys <= 16 * spread && !pins.find("threads")) add(spread, 1, true, 16);
   // A block of 1024 threads holds so many scores, and takes no longer for them than a cluster does.
   constexpr int kAlone = 32768;
   if (rows <= gpu.sms) {
