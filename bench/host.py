@@ -1,8 +1,11 @@
 """What a call costs the host."""
 
 import json
+import os
 import statistics
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hotforge
-from bench import BUILD
+from bench import BUILD, FOLDER
 from bench.results import Record
 from hotforge.compat.flash_attn import flash_attn_func
 
@@ -25,6 +28,20 @@ def host_us(call: Callable[[], object]) -> float:
     for _ in range(CALLS):
         call()
     return (time.perf_counter() - start) * 1e6 / CALLS
+
+
+def first_calls() -> Record:
+    """In a new process with an empty cache, and in a later one."""
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        empty = {"HOTFORGE_CACHE": f"{folder}/kernels.db", "HOTFORGE_SHIPPED": "", "HOTFORGE_MODE": "compile"}
+        for name, should_compile in (("first_call_cold_us", True), ("first_call_warm_us", False)):
+            command = [sys.executable, "-m", "bench.first_call"]
+            output = subprocess.check_output(command, cwd=FOLDER.parent, env=os.environ | empty)
+            figures[name], compiles = map(int, output.split())
+            if bool(compiles) != should_compile:
+                raise RuntimeError(f"the call for {name} compiled {compiles} kernels")
+    return figures
 
 
 def python_call(wanted: Callable[[str], bool]) -> Record:
@@ -51,6 +68,8 @@ def python_call(wanted: Callable[[str], bool]) -> Record:
     for name in ("drop_in", "append_kv"):
         if other := times.pop(f"hotforge/{name}", None):
             times["hotforge"][f"{name}_us"] = other["us"]
+    if wanted("hotforge"):
+        times["hotforge"] |= first_calls()
     return {"times": times}
 
 

@@ -7,8 +7,10 @@ from bench.results import Record
 
 # The case, the figure, its meaning and its unit in microseconds.
 HOST_ROWS = [
-    ("host/startup", "first_call_cold_us", "First call, empty cache (ms)", 1000),
-    ("host/startup", "first_call_warm_us", "First call in a later process (ms)", 1000),
+    ("host/python", "first_call_cold_us", "First Python call, empty cache (ms)", 1000),
+    ("host/python", "first_call_warm_us", "First Python call in a later process (ms)", 1000),
+    ("host/startup", "first_call_cold_us", "First C++ call, empty cache (ms)", 1000),
+    ("host/startup", "first_call_warm_us", "First C++ call in a later process (ms)", 1000),
     ("host/python", "us", "Python call (µs)", 1),
     ("host/python", "drop_in_us", "Python call of `flash_attn_func` (µs)", 1),
     ("host/python", "append_kv_us", "Python call of `append_kv` (µs)", 1),

@@ -122,14 +122,14 @@ def test_the_published_page_is_that_of_the_published_results():
 def test_the_page_changes_only_between_its_markers(merged, tmp_path):
     add(merged, "a", PREFILL, hotforge={"us": 970, "sustained_us": 1000})
     add(merged, "a", DECODE, hotforge=40, cudnn=50)
-    add(merged, "a", "host/startup", hotforge={"first_call_cold_us": 1_200_000})
+    add(merged, "a", "host/python", hotforge={"first_call_cold_us": 1_200_000})
     path = tmp_path / "performance.md"
     path.write_text(f"above\n{page.BEGIN}\nstale\n{page.END}\nbelow\n", encoding="utf-8")
     page.write(merged, path)
     text = path.read_text(encoding="utf-8")
     assert (text[:6], text[-6:], "stale" in text) == ("above\n", "below\n", False)
     assert "steady load: untuned 1000, upstream FA3† 920" in text
-    assert "| First call, empty cache (ms) | 1200.0 | 750.0† |" in text
+    assert "| First Python call, empty cache (ms) | 1200.0 | 750.0† |" in text
     page.write(merged, path)
     assert path.read_text(encoding="utf-8") == text
 
