@@ -1,11 +1,9 @@
 """What a call costs the host."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import hotforge
 from bench import BUILD, FOLDER
 from bench.results import Record
+from bench.worker import untuned
 from hotforge.compat.flash_attn import flash_attn_func
 
 CALLS = 200
@@ -33,11 +32,9 @@ def host_us(call: Callable[[], object]) -> float:
 def first_calls() -> Record:
     """In a new process with an empty cache, and in a later one."""
     figures = {}
-    with tempfile.TemporaryDirectory() as folder:
-        empty = {"HOTFORGE_CACHE": f"{folder}/kernels.db", "HOTFORGE_SHIPPED": "", "HOTFORGE_MODE": "compile"}
+    with untuned():
         for name, should_compile in (("first_call_cold_us", True), ("first_call_warm_us", False)):
-            command = [sys.executable, "-m", "bench.first_call"]
-            output = subprocess.check_output(command, cwd=FOLDER.parent, env=os.environ | empty)
+            output = subprocess.check_output([sys.executable, "-m", "bench.first_call"], cwd=FOLDER.parent)
             figures[name], compiles = map(int, output.split())
             if bool(compiles) != should_compile:
                 raise RuntimeError(f"the call for {name} compiled {compiles} kernels")

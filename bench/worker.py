@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 from bench.cases import known_to_hotforge
 from bench.results import Record
@@ -27,8 +28,8 @@ class ProcessLostError(Exception):
 
 @contextlib.contextmanager
 def untuned() -> Iterator[None]:
-    """Gives the workers that start after it an empty cache, which holds no tunings."""
-    with tempfile.TemporaryDirectory() as folder:
+    """Gives the processes that start within it an empty cache, which holds no tunings."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
         os.environ.update(HOTFORGE_CACHE=f"{folder}/kernels.db", HOTFORGE_SHIPPED="", HOTFORGE_MODE="compile")
         yield
 
