@@ -17,7 +17,6 @@ const Setting kSettings[] = {
     {"bk",      &Settings::bk,      "64 128 256",           "128"},
     {"stages",  &Settings::stages,  {2, kMaxStages},        "3"},
     {"panels",  &Settings::panels,  "1 2 4",                "2"},
-    {"slices",  &Settings::slices,  "1 2",                  "1"},
     {"cluster", &Settings::cluster, "1 2",                  "1"},
     {"band",    &Settings::band,    {1, 64},                "8", kHostOnly},
     {"splits",  &Settings::splits,  {0, gemm::kMaxSplits},  "0", kHostOnly},
@@ -46,11 +45,7 @@ std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& c
   if (s.cluster > gpu.cluster_blocks)
     return fmt::format("cluster is {}, and this context's SMs allow {}", s.cluster, gpu.cluster_blocks);
   if (s.width_step() % (8 * s.cluster) != 0) return fmt::format("bm is {}; that needs cluster=1", s.bm);
-  // The second slice's sums pass through a stage's activations.
-  if (s.slices > 1 && 2 * s.bn > s.bk)
-    return fmt::format("bn is {}; with slices=2, use at most bk / 2", s.bn);
-  if (s.slices * s.panels * gemm::kPanel > s.bk)
-    return fmt::format("panels is {}; use at most bk / 64 / slices", s.panels);
+  if (s.panels * gemm::kPanel > s.bk) return fmt::format("panels is {}; use at most bk / 64", s.panels);
   if (std::string reason = shared_memory_flaw(gpu, s.shared_bytes()); !reason.empty()) return reason;
   return register_flaw(kBookkeeping + s.bm / 2 + 16 * s.panels, s.consumer_registers());
 }
@@ -59,7 +54,7 @@ std::string flaw(const GemvProblem& /*problem*/, const Gpu& gpu, const Config& c
 Config completed(Config config, const GemvProblem& problem, const Gpu& gpu, const Config& pins) {
   config = overlaid(config, pins);
   if (!check_values(kSettings, config).empty()) return config;
-  config = overlaid(config.set("bk", config.number("bm") <= 64 * config.number("slices") ? 256 : 128), pins);
+  config = overlaid(config.set("bk", config.number("bm") <= 64 ? 256 : 128), pins);
   if (!check_values(kSettings, config).empty()) return config;
   config.set("stages", std::clamp((gpu.shared_bytes - 1024) / settings_of(config).stage().bytes(), 2,
                                   config.number("bm") <= 64 ? 4 : 5));

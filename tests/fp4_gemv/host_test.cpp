@@ -175,7 +175,6 @@ TEST(Pins, ImpossibleOnesSayWhy) {
   EXPECT_THAT(reason("family=mma splits=1"), HasSubstr("shared memory"));
   EXPECT_THAT(reason("family=mma warps=0"), HasSubstr("warps is 0"));
   EXPECT_THAT(reason("family=wgmma bm=256 bn=256 bk=64"), HasSubstr("registers"));
-  EXPECT_THAT(reason("family=wgmma slices=2 bn=128 bk=128"), HasSubstr("at most bk / 2"));
   EXPECT_THAT(reason("stages=99"), HasSubstr("stages is 99"));
 }
 

@@ -34,8 +34,7 @@ TEST_F(Fp4Gemm, EveryWgmmaSettingIsRight) {
   if (current_gpu().arch != 90) GTEST_SKIP() << "needs SM90";
   for (const char* pins : {"bm=16 bn=64", "bm=32 bn=256", "bm=64 bn=192 panels=4", "bm=64 bn=256",
                            "bm=128 bn=192", "bm=192 bn=192", "bm=256 bk=64 panels=1", "bm=256 cluster=2",
-                           "bm=32 cluster=2 splits=4", "stages=2 band=1", "splits=64", "bm=256 slices=2",
-                           "bm=128 slices=2 cluster=2 stages=2", "bm=32 bn=128 slices=2 splits=3"}) {
+                           "bm=32 cluster=2 splits=4", "stages=2 band=1", "splits=64"}) {
     // Whole waves and left-over tiles; then few tiles, which are cut.
     with_pins({.m = 290, .n = 9100, .k = 512, .exact = true}, fmt::format("family=wgmma {}", pins));
     with_pins({.m = 70, .n = 300, .k = 8192 + 32, .exact = true}, fmt::format("family=wgmma {}", pins));

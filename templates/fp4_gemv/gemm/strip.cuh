@@ -15,8 +15,8 @@ namespace hotforge::gemv::gemm {
 template <class Element, Stage kStage>
 class StripDecoder {
  public:
-  /// Both are within the stage. Panels count from `first_panel`, and stay below its lowest set bit.
-  HF_INLINE explicit StripDecoder(int first_row, int first_panel = 0) {
+  /// `first_row` is within the stage.
+  HF_INLINE explicit StripDecoder(int first_row) {
     const int row = first_row + ptx::lane() / 4 * 2;
     const int t = ptx::lane() % 4;
     // A shuffle hides where a value came from, so ptxas keeps it in a register instead of working it out
@@ -24,8 +24,8 @@ class StripDecoder {
     const auto opaque = [](u32 value) { return __shfl_sync(ptx::kAllLanes, value, ptx::lane()); };
     picks_ = opaque(picks_for(t));
     // The quad needs four scales of each of two rows. Each lane decodes two.
-    scales_ = opaque(kStage.scales_at() + kStage.scale_offset(row + t / 2, 4 * first_panel + t % 2 * 2));
-    codes_ = opaque(kStage.codes_at() + kStage.codes().offset(row, 2 * first_panel));
+    scales_ = opaque(kStage.scales_at() + kStage.scale_offset(row + t / 2, t % 2 * 2));
+    codes_ = opaque(kStage.codes_at() + kStage.codes().offset(row, 0));
   }
 
   /// Gives four registers for each of a panel's four steps, from the stage that lies at `offset`. That may be

@@ -2,7 +2,7 @@
 //
 // A producer warpgroup fills a ring of stages. Each consumer warpgroup has 64 rows of weights and all of the
 // tile's tokens. It decodes and multiplies in turn, so one consumer's decoding runs under the others'
-// products. A tile with few rows keeps as many consumers busy by giving each a slice of every stage's K.
+// products.
 #pragma once
 
 #include "templates/fp4_gemv/gemm/copy.cuh"
@@ -40,13 +40,9 @@ struct Kernel : LaunchBounds<kSettings.threads(), 1> {
   static constexpr gemm::Stage kStage = kSettings.stage();
   static constexpr int kCluster = kSettings.cluster;
   static constexpr int kWarps = 4 * kSettings.consumers();
-  /// Of one slice.
-  static constexpr int kStrips = kStage.rows / gemm::kStripRows;
-  static constexpr int kPanels = kStage.depth / gemm::kPanel / kSettings.slices;
-  static constexpr bool kSliced = kSettings.slices > 1;
   static constexpr int kSteps = 4 * kSettings.panels;
   static constexpr bool kCodesByTma = T::kK % 32 == 0;
-  using Sums = gemm::Sums<T, 1, kSettings.bm, kStrips * kCluster>;
+  using Sums = gemm::Sums<T, 1, kSettings.bm, kWarps * kCluster>;
 
   HF_INLINE static ptx::Barrier& full(u32 stage) {
     return ptx::shared_at<ptx::Barrier>(kSettings.barriers_at())[stage];
@@ -120,62 +116,31 @@ struct Kernel : LaunchBounds<kSettings.threads(), 1> {
   }
 
   HF_INLINE static void consume(const Params& p, int warp) {
-    const int slice = kSliced ? warp / kStrips : 0;
-    const int strip = warp - slice * kStrips;
-    const gemm::StripDecoder<typename T::Element, kStage> decoder(strip * gemm::kStripRows, slice * kPanels);
+    const gemm::StripDecoder<typename T::Element, kStage> strip(warp * gemm::kStripRows);
     Ring ring;
 #pragma unroll 1
     for (gemm::Walk walk(p.schedule, worker()); !walk.done(p.schedule);) {
       const gemm::Segment segment = walk.next(p.schedule);
       Sums sums{};
-      u32 stage = 0;
 #pragma unroll 1
       for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
-        stage = ring.stage();
-        const int offset = static_cast<int>(stage) * kStage.bytes();
-        full(stage).wait(ring.phase());
+        const int offset = static_cast<int>(ring.stage()) * kStage.bytes();
+        full(ring.stage()).wait(ring.phase());
 #pragma unroll
-        for (int first = 0; first < kPanels; first += kSettings.panels) {
+        for (int first = 0; first < kStage.depth / gemm::kPanel; first += kSettings.panels) {
           u32 a[4 * kSteps];
 #pragma unroll
-          for (int i = 0; i < kSettings.panels; ++i) decoder.decode(a + 16 * i, offset, first + i);
+          for (int i = 0; i < kSettings.panels; ++i) strip.decode(a + 16 * i, offset, first + i);
           ptx::pin(a);
-          multiply(sums.d[0], a,
-                   ptx::address_at(offset) + (slice * kPanels + first) * kStage.activations().panel_bytes(),
+          multiply(sums.d[0], a, ptx::address_at(offset) + first * kStage.activations().panel_bytes(),
                    p.schedule.width);
         }
-        if (!kSliced || step + 1 < segment.end_step) release(stage);
+        release(ring.stage());
       }
-      if constexpr (kSliced) join_slices(sums.d[0], stage, slice, strip, p.schedule.width);
-      if (slice != 0) continue;
       const gemm::TilePlace place = p.schedule.place(segment.tile);
-      sums.finish(p, segment, rank() * kStrips + strip, first_row(place) + strip * gemm::kStripRows,
+      sums.finish(p, segment, rank() * kWarps + warp, first_row(place) + warp * gemm::kStripRows,
                   p.gemv.first_token + place.token_tile * p.schedule.width);
     }
-  }
-
-  /// Adds the second slice's sums to the first's, through their last stage, and releases that.
-  HF_INLINE static void join_slices(float (&d)[kSettings.bm / 2], u32 stage, int slice, int strip,
-                                    int width) {
-    constexpr int kFours = kSettings.bm / 8;
-    float4* const place =
-        ptx::shared_at<float4>(static_cast<int>(stage) * kStage.bytes()) + strip * kFours * 32 + ptx::lane();
-    ptx::barrier_sync(1, 32 * kWarps);
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      if (slice != 0 && 8 * i < width) place[32 * i] = {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
-    }
-    ptx::barrier_sync(2 + strip, 64);
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      const float4 more = slice == 0 && 8 * i < width ? place[32 * i] : float4{};
-      d[4 * i] += more.x;
-      d[4 * i + 1] += more.y;
-      d[4 * i + 2] += more.z;
-      d[4 * i + 3] += more.w;
-    }
-    ptx::fence_async_proxy();
-    release(stage);
   }
 
   /// wgmma's width is part of the instruction, so each has its own.

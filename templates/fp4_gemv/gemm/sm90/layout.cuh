@@ -16,15 +16,13 @@ struct Settings {
   int stages;
   /// Panels that a warpgroup decodes before it multiplies them.
   int panels;
-  /// Warpgroups that have the same rows, and divide each stage's panels (sliced-K).
-  int slices;
   /// Blocks that share their activations, by multicast.
   int cluster;
   int band;
   int splits;
 
   HF_INLINE constexpr gemm::Stage stage() const { return {bm, bn, bk}; }
-  HF_INLINE constexpr int consumers() const { return bn / kWarpgroupRows * slices; }
+  HF_INLINE constexpr int consumers() const { return bn / kWarpgroupRows; }
   HF_INLINE constexpr int threads() const { return 128 * (1 + consumers()); }
   HF_INLINE constexpr int barriers_at() const { return stages * stage().bytes(); }
   HF_INLINE constexpr int shared_bytes() const { return barriers_at() + 2 * kMaxStages * 8; }
