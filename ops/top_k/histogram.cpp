@@ -64,8 +64,10 @@ std::vector<Config> candidates(const TopKProblem& problem, const Gpu& gpu, const
     const auto spare = static_cast<int>(std::bit_floor<unsigned>(gpu.sms / 2 / rows));
     const int cluster = keys > kAlone ? std::clamp(std::min(spare, keys / 8192), 1, largest) : 1;
     const int threads = cluster >= 8 ? 512 : keys / 32;
-    add(threads, cluster);
-    add(threads, cluster, false);
+    // Several large clusters of a later launch, resident early, slow those that are at work.
+    const bool eager = cluster < 8 || rows * cluster <= gpu.sms / 4;
+    add(threads, cluster, eager);
+    add(threads, cluster, !eager);
     if (keys > kAlone) {
       add(512, 2 * cluster, false);
       add(1024, 2 * cluster);
