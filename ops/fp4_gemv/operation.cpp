@@ -75,6 +75,7 @@ void add_cases(ModelCases& cases) {
                       {"m", rows},
                       {"n", matrix.n},
                       {"k", matrix.k}});
+      if (cases.model.engine == ServingEngine::vllm) list.back()["constant_weights"] = true;
     }
     cases.add(std::move(list), {{"m", std::min(kMostLimit, cases.model.max_tokens)}});
   }

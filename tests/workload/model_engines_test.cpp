@@ -30,6 +30,18 @@ TEST(Engines, AppendNothingAndBoundDecodeStepsByTheContext) {
   }
 }
 
+TEST(Engines, VllmPromisesConstantWeights) {
+  const auto promises = [](const ModelOptions& options) {
+    std::set<bool> found;
+    for (const Json& item : cases_of(model(kLlama + kNvfp4, options))) {
+      if (item["op"] == "fp4_gemv") found.insert(item.value("constant_weights", false));
+    }
+    return found;
+  };
+  EXPECT_THAT(promises(kVllm), ElementsAre(true));
+  EXPECT_THAT(promises({}), ElementsAre(false));
+}
+
 TEST(Engines, VllmFitsARecurrentStateInAPage) {
   // The state is 32 x 128 x 128 x 4 + 8192 x 3 x 2 bytes, and a key 2 x 512 x 2: 1048 keys.
   const std::string qwen = R"("model_type": "qwen3_5_moe_text", "mamba_ssm_dtype": "float32")";
