@@ -25,7 +25,8 @@ def render(merged: Results, stem: str) -> tuple[str, dict[str, str]]:
         pictures[f"{stem}-sweeps.svg"] = charts.histograms(serving.sweep_ratios(sweeps), gpus)
         parts += [
             "## Random batches",
-            "These are drawn from real models' shapes, with the lengths, pages and bounds that engines send.",
+            "These are drawn from real models' shapes, with the lengths, pages and bounds that engines send."
+            "\nA case that the peer refuses or gets wrong has no gain. Failures are hotforge's.",
             f"![The distribution of hotforge's gain on random batches]({stem}-sweeps.svg)",
             serving.sweep_table(sweeps),
         ]

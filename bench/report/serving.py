@@ -13,8 +13,11 @@ def engines(runs: dict[str, Record]) -> str:
         stock, ours = (run[name]["tokens_per_second"] for name in ("stock", "hotforge"))
         cells = [f"{stock[n]:,.0f} → {ours[n]:,.0f}, {ratio(ours[n] / stock[n])}" for n in loads]
         noise = max(each for side in run.values() for each in side["spread"].values())
-        rows.append([title, *cells, f"{noise:.0%}"])
-    return table(["tokens a second, stock → plugin", *loads, "widest spread"], rows)
+        before, after = (
+            run[name]["gpu_ms"]["all"] - run[name]["gpu_ms"]["other"] for name in ("stock", "hotforge")
+        )
+        rows.append([title, *cells, f"{noise:.0%}", f"{before:,.0f} → {after:,.0f}, {ratio(before / after)}"])
+    return table(["tokens a second, stock → plugin", *loads, "widest spread", "replaced kernels, ms"], rows)
 
 
 def sweep_ratios(sweeps: dict[str, Record]) -> dict[tuple[str, str], list[float]]:
@@ -29,8 +32,9 @@ def sweep_ratios(sweeps: dict[str, Record]) -> dict[tuple[str, str], list[float]
 
 def sweep_table(sweeps: dict[str, Record]) -> str:
     by_title = {draws.KINDS[name].title: record for name, record in sweeps.items()}
-    rows = [
-        [title, peer, *spread(ratios), str(sweep.failures(by_title[title])), str(by_title[title]["seed"])]
-        for (title, peer), ratios in sweep_ratios(sweeps).items()
-    ]
-    return table(["untuned gain", "over", *SPREAD, "failed", "seed"], rows)
+    rows = []
+    for (title, peer), ratios in sweep_ratios(sweeps).items():
+        record = by_title[title]
+        counts = sweep.failures(record), len(record["cases"]), record["seed"]
+        rows.append([title, peer, *spread(ratios), *map(str, counts)])
+    return table(["untuned gain", "over", *SPREAD, "failed", "drawn", "seed"], rows)

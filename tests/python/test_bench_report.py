@@ -100,14 +100,18 @@ def test_the_page_leads_with_engines_and_then_sweeps(merged, tmp_path):
     sweep = {"gpu": "H100", "seed": 7, "cases": [{"id": "x", **times} for times in drawn]}
     results.put(path, "sweeps", "latent", sweep)
     speeds = {
-        name: {"tokens_per_second": {"prefill": rate}, "spread": {"prefill": 0.02}}
-        for name, rate in (("stock", 1000), ("hotforge", 1500))
+        name: {
+            "tokens_per_second": {"prefill": rate},
+            "spread": {"prefill": 0.02},
+            "gpu_ms": {"all": ms, "other": 10},
+        }
+        for name, rate, ms in (("stock", 1000, 90), ("hotforge", 1500, 50))
     }
     results.put(path, "engines", "vllm, qwen3", speeds)
     text, pictures = page.render(results.load(path), "page")
     assert (
-        text.index("| vllm, qwen3 | 1,000 → 1,500, 1.500x | 2% |")
-        < text.index("| 1.407x | **0.990x** to 2.000x | 1 of 2 | 1 | 7 |")
+        text.index("| vllm, qwen3 | 1,000 → 1,500, 1.500x | 2% | 80 → 40, 2.000x |")
+        < text.index("| 1.407x | **0.990x** to 2.000x | 1 of 2 | 1 | 3 | 7 |")
         < text.index("| llama8b-4x4k")
     )
     _, loss, win = ElementTree.fromstring(pictures["page-sweeps.svg"]).findall("{*}rect")
