@@ -123,8 +123,13 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   if (gpu.arch == 90 && gpu.cluster_blocks >= 8 && gpu.sms >= 64 && free_cuts &&
       sizes.batch * v.kv_heads <= 8 && sizes.keys <= 4096)
     add("balance=0 cluster=8 heads=1");
-  if (free_cuts && sizes.batch * v.kv_heads >= 512 && most_keys(sizes) <= 256 && !v.batch_invariant)
+  if (free_cuts && sizes.batch * v.kv_heads >= 512 && most_keys(sizes) <= 256 && !v.batch_invariant) {
+    // With a block for each work tile, there is nothing to even out.
+    const std::int64_t tiles = sizes.batch * v.kv_heads / base.number("heads") *
+                               ceil_div<std::int64_t>(sizes.queries * v.group(), base.number("bm"));
+    if (tiles <= gpu.sms) add("balance=0 partitions=1");
     add("partitions=1");
+  }
   add("");
   if (tall) add(base.number("bm") == 32 ? "bm=16" : "bm=32");
   for (const int heads : {base.number("heads") / 2, base.number("heads") * 2}) {

@@ -12,7 +12,7 @@ namespace {
 const Setting kSettings[] = {
     {"threads",  &Settings::threads,  "128 256 512 1024", "512"},
     {"items",    &Settings::items,    "8 16 32",          "32"},
-    {"cluster",  &Settings::cluster,  "1 2 4 8 16",       "1"},
+    {"cluster",  &Settings::cluster,  "1 2 3 4 8 16",     "1"},
     {"alone",    &Settings::alone,    {0, 64},            "16"},
     {"few",      &Settings::few,      "32 64 128 256",    "128"},
     {"prefetch", &Settings::prefetch, {},                 "1"},
@@ -56,21 +56,25 @@ std::vector<Config> candidates(const TopKProblem& problem, const Gpu& gpu, const
   };
   // While all rows are resident at once, short ones end sooner with more threads and fewer scores in each.
   const int spread = rows <= gpu.sms ? 1024 : 512;
-  if (rows <= 2 * gpu.sms && keys <= 16 * spread && !pins.find("threads")) add(spread, 1, true, 16);
+  if (rows <= 2 * gpu.sms && keys <= 16 * spread && !pins.find("threads"))
+    add(spread, 1, true, keys <= 2 * spread ? 8 : 16);
   // A block of 1024 threads holds so many scores, and takes no longer for them than a cluster does.
   constexpr int kAlone = 32768;
   if (rows <= gpu.sms) {
     // Half of the GPU stays free for the next launch. Most of a graph's calls are far below their bound.
-    const auto spare = static_cast<int>(std::bit_floor<unsigned>(gpu.sms / 2 / rows));
+    auto spare = static_cast<int>(std::bit_floor<unsigned>(gpu.sms / 2 / rows));
+    // But one more block saves a small cluster a tile. Twice as many would not all find room in the GPCs.
+    if (spare < 4 && keys > spare * kAlone) ++spare;
     const int cluster = keys > kAlone ? std::clamp(std::min(spare, keys / 8192), 1, largest) : 1;
-    const int threads = cluster >= 8 ? 512 : keys / 32;
+    const int threads = cluster >= 8 ? std::max(keys / 32 / cluster, 512) : keys / 32;
     // Several large clusters of a later launch, resident early, slow those that are at work.
     const bool eager = cluster < 8 || rows * cluster <= gpu.sms / 4;
     add(threads, cluster, eager);
     add(threads, cluster, !eager);
     if (keys > kAlone) {
-      add(512, 2 * cluster, false);
-      add(1024, 2 * cluster);
+      const auto larger = static_cast<int>(std::bit_ceil<unsigned>(cluster + 1));
+      add(512, larger, false);
+      add(1024, larger);
       add(keys / 32 / cluster, cluster, false);
     }
     add(keys / 32, 1);

@@ -103,6 +103,16 @@ TEST(DecodeDispatch, GivenPartitionsLeaveOnlyConfigsThatHonourThem) {
   }
 }
 
+TEST(DecodeDispatch, ShortSequencesAreDealtOutWholeOnlyWhileEachHasABlock) {
+  const auto balance = [](int batch, int window) {
+    const Json changes{{"batch", {{batch, 1, 6000}}}, {"window", window}};
+    return default_for(changes.dump().c_str()).number("balance");
+  };
+  EXPECT_EQ(balance(96, 128), 0);
+  EXPECT_EQ(balance(200, 128), 1);
+  EXPECT_EQ(balance(96, 1024), 1);
+}
+
 TEST(DecodeDispatch, AnInvariantKernelDoesNotDependOnTheBatch) {
   for (const char* name : {"h100", "a100"}) {
     const Gpu& gpu = known_gpu(name);

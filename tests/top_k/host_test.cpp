@@ -107,6 +107,16 @@ TEST(TopKSelection, EverySizeHasAConfigWhoseClustersRunAtOnce) {
   }
 }
 
+TEST(TopKSelection, RowsTakeMoreThanHalfOfTheGpuOnlyIfTheyMayNeedSeveralTiles) {
+  const auto cluster = [](int rows, int keys) {
+    return settings_of(sized(rows, keys)->select(known_gpu("h100"), {}).candidates.front()).cluster;
+  };
+  EXPECT_EQ(cluster(64, 32768), 1);
+  EXPECT_EQ(cluster(64, 65536), 2);
+  EXPECT_EQ(cluster(32, 65536), 2);
+  EXPECT_EQ(cluster(32, 131072), 3);
+}
+
 TEST(TopKSelection, PinsAreKeptOrRefused) {
   const auto select = [](const char* target, const char* pins) {
     return sized(8, 8192)->select(known_gpu(target), Config(pins)).candidates.front().text();

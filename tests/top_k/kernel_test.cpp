@@ -55,7 +55,7 @@ TEST_F(TopKModel, IsExactAtTheEdgesOfKAndOfATile) {
 
 TEST_F(TopKModel, WildRangesAndTablesStayInsideTheirTensors) {
   for (unsigned seed = 0; seed < 24; ++seed)
-    expect_exact(testing::small_kernels()[seed % 3], {.rows = 6, .longest = 900, .k = 100, .wild = true},
+    expect_exact(testing::small_kernels()[seed % 4], {.rows = 6, .longest = 900, .k = 100, .wild = true},
                  seed);
 }
 
@@ -119,7 +119,7 @@ RC_GTEST_PROP(TopKMaths, AWindowsBinsHoldEachOfItsKeysOnce, ()) {
 }
 
 RC_GTEST_PROP(TopKMaths, TilesCoverARowOnceInOrderFromAlignedAddresses, ()) {
-  const int blocks = 1 << between(0, 4);
+  const int blocks = between(1, 16);
   const Settings s{.threads = 256 << between(0, 2), .items = 32 >> between(0, 1), .cluster = blocks};
   const int k = between(1, s.tile() / 2);
   const std::intptr_t first = between(4, 7);

@@ -93,7 +93,7 @@ TEST_F(TopKCases, EverySettingThatCanBePinned) {
   for (const char* pins :
        {"threads=128 cluster=1", "items=16 cluster=1", "threads=512 items=8 cluster=1 few=32",
         "cluster=1 few=256", "cluster=1 prefetch=0 eager=0", "cluster=4 alone=0",
-        "cluster=2 threads=128 alone=64"}) {
+        "cluster=2 threads=128 alone=64", "cluster=3 threads=128", "cluster=3 threads=1024"}) {
     if (current_gpu().arch >= 90 || Config(pins).number("cluster") == 1) configs.emplace_back(pins);
   }
   for (const int longest : {6000, 90000}) on_each(configs, {.rows = 30, .longest = longest, .k = 2048}, 3);

@@ -25,6 +25,7 @@ constexpr ModelKernel kKernel{
 // threads, items, cluster, alone, few, prefetch
 constexpr ModelKernel kSmall[] = {kKernel<topk::Settings{64, 8, 1, 16, 32, true}, 256>,
                                   kKernel<topk::Settings{64, 16, 4, 0, 32, true}, 512>,
+                                  kKernel<topk::Settings{128, 8, 3, 8, 32, true}, 512>,
                                   kKernel<topk::Settings{64, 32, 2, 24, 64, false}, 1024>};
 constexpr ModelKernel kReal[] = {kKernel<topk::Settings{512, 32, 1, 16, 128, true}, 2048>,
                                  kKernel<topk::Settings{256, 32, 16, 16, 128, true}, 4096>};
