@@ -83,17 +83,14 @@ Config tiles_with_rows(Config config, const Profile& profile, int bm) {
   int bn = profile.span != 0 && profile.keys >= profile.span ? tile_for_window(profile, bm)
                                                              : widest_tile(profile, bm);
   bn = static_cast<int>(std::min<std::int64_t>(bn, std::max<std::int64_t>(profile.most_keys, 32)));
-  // Where memory is the limit, more stages keep more of it on its way.
-  const bool streams = profile.decoding && !profile.narrow && profile.depth > 64;
-  if (streams && profile.depth <= 128 && !(profile.gathers && bm > 64)) bn = std::min(bn, bm == 64 ? 64 : 96);
+  // Where memory is the limit, three stages of narrower tiles keep it busy. A fourth only slows it.
+  const bool streams = profile.decoding && !profile.narrow && profile.depth > 64 && profile.depth <= 128;
+  if (streams && !(profile.gathers && bm > 64)) bn = std::min(bn, bm == 64 ? 64 : 96);
   // A few work tiles are cut into parts of a key tile or two, whose widening nothing hides.
   if (profile.decoding && profile.narrow && profile.waves <= 0.125) bn = std::min(bn, 64);
   // Work tiles of a key tile or two pass faster than memory answers, so more of them must be on their way.
   const bool brief = profile.keys <= 2 * std::int64_t{bn};
-  return config.set("stages", brief || streams ? 4 : 3)
-      .set("q_buffers", brief ? 4 : 2)
-      .set("bm", bm)
-      .set("bn", bn);
+  return config.set("stages", brief ? 4 : 3).set("q_buffers", brief ? 4 : 2).set("bm", bm).set("bn", bn);
 }
 
 // Changes to the common settings, best guess first.
