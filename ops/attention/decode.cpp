@@ -105,6 +105,11 @@ int default_heads(const AttentionProblem& problem) {
   return heads;
 }
 
+// The tiles of rows that a sequence's queries fill, for one KV head.
+int row_tiles(const Variant& v, const Settings& s, std::int64_t queries) {
+  return ceil_div(static_cast<int>(std::min<std::int64_t>(queries, kDecodeQueries)) * v.group(), s.bm);
+}
+
 std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, const Config& pins) {
   const Variant& v = problem.variant;
   const Sizes& sizes = problem.sizes;
@@ -125,9 +130,9 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
     add("balance=0 cluster=8 heads=1");
   if (free_cuts && sizes.batch * v.kv_heads >= 512 && most_keys(sizes) <= 256 && !v.batch_invariant) {
     // With a block for each work tile, there is nothing to even out.
-    const std::int64_t tiles = sizes.batch * v.kv_heads / base.number("heads") *
-                               ceil_div<std::int64_t>(sizes.queries * v.group(), base.number("bm"));
-    if (tiles <= gpu.sms) add("balance=0 partitions=1");
+    const Settings s = settings_of(base);
+    if (sizes.batch * v.kv_heads / s.heads * row_tiles(v, s, sizes.queries) <= gpu.sms)
+      add("balance=0 partitions=1");
     add("partitions=1");
   }
   add("");
@@ -139,11 +144,6 @@ std::vector<Config> candidates(const AttentionProblem& problem, const Gpu& gpu, 
   add("stages=3");
   if (free_cuts && most_keys(sizes) <= 1024) add("partitions=1");
   return configs;
-}
-
-// The tiles of rows that a sequence's queries fill, for one KV head.
-int row_tiles(const Variant& v, const Settings& s, std::int64_t queries) {
-  return ceil_div(static_cast<int>(std::min<std::int64_t>(queries, kDecodeQueries)) * v.group(), s.bm);
 }
 
 // The queries of a sequence that a team takes side by side. More follow in rounds, but fewer leave workers
