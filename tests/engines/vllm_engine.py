@@ -16,7 +16,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, EncoderOnlyAttention
 from vllm.model_executor.models import ModelRegistry
-from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
+from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM, DeepseekV32IndexerCache
 from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils import deep_gemm
@@ -35,6 +35,7 @@ PAGE, PAGES = (16 if OLD else 64), 256
 
 # vLLM would inspect a class that is registered by name in another process, which has no platform.
 ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
 
 # The names of vLLM's own kernels, as they are launched.
 stock_calls = []

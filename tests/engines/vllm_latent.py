@@ -12,8 +12,6 @@ from vllm import _custom_ops as ops
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.attention import MLAAttention, mla_attention, sparse_mla_attention
-from vllm.model_executor.models import ModelRegistry
-from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.mla import (
     flashattn_mla,
@@ -31,8 +29,6 @@ LATENT, ROTARY, OWN, VALUE = 512, 64, 128, 128
 SCALE, TOP_K = 0.08, 256
 # Whether the stand-ins compute. Tests on the fake driver need only shapes.
 mode = SimpleNamespace(values=True)
-
-ModelRegistry.register_model("DeepseekV3ForCausalLM", DeepseekV3ForCausalLM)
 
 
 def _flash_attention(q, k, v, softmax_scale, causal, cu_seqlens_q, q_v=None, **call):

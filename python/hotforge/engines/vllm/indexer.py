@@ -4,18 +4,19 @@ from typing import Any
 
 from vllm import envs
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.model_loader import get_model_cls
 from vllm.utils import deep_gemm as stock
-from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend, get_max_prefill_buffer_size
+from vllm.v1.attention.backends.mla import indexer as backend
 
 from hotforge.compat import deep_gemm
 from hotforge.engines.indexer import indexer_cases, is_timed, stand_in
-from hotforge.engines.takeover import Takeover, first_obstacle
+from hotforge.engines.takeover import Kind, Takeover, first_obstacle
 from hotforge.engines.vllm.limits import limits_of
 
 
 def is_indexer(layer: Any) -> bool:
     return isinstance(layer, AttentionLayerBase) and issubclass(
-        layer.get_attn_backend(), DeepseekV32IndexerBackend
+        layer.get_attn_backend(), backend.DeepseekV32IndexerBackend
     )
 
 
@@ -37,6 +38,29 @@ def _obstacle(heads: int, depth: int) -> str:
     return first_obstacle(reasons)
 
 
+def _can_drop_schedule(config: Any) -> bool:
+    # Later releases also ask has_deep_gemm how to lay out drafts. Other models may call DeepGEMM themselves.
+    return (
+        not hasattr(backend, "native_next_n_supported")
+        and get_model_cls(config.model_config).__module__ == "vllm.model_executor.models.deepseek_v2"
+    )
+
+
+def _drop_schedule(kind: Kind) -> None:
+    """vLLM makes DeepGEMM's schedule at every step, outside the graph. Only a declined call needs one."""
+    paged = stock._fp8_fp4_paged_mqa_logits_impl
+
+    def with_own_schedule(
+        q: Any, cache: Any, weights: Any, lengths: Any, table: Any, schedule: Any, *rest: Any, **keywords: Any
+    ) -> Any:
+        if kind.ready:
+            schedule = stock.get_paged_mqa_logits_metadata(lengths, cache.shape[1], len(schedule) - 1)
+        return paged(q, cache, weights, lengths, table, schedule, *rest, **keywords)
+
+    stock._fp8_fp4_paged_mqa_logits_impl = with_own_schedule
+    backend.has_deep_gemm = lambda: not kind.ready
+
+
 def offer(takeover: Takeover, config: Any) -> None:
     layers = config.compilation_config.static_forward_context
     names = [name for name, layer in layers.items() if is_indexer(layer) and not takeover.knows(name)]
@@ -49,9 +73,11 @@ def offer(takeover: Takeover, config: Any) -> None:
             takeover.leave(name, obstacle)
         return
 
-    cases = indexer_cases(heads, depth, limits_of(config), get_max_prefill_buffer_size(config))
+    cases = indexer_cases(heads, depth, limits_of(config), backend.get_max_prefill_buffer_size(config))
     for name in names:
         kind = takeover.offer(name, f"the indexer, {heads} heads of depth {depth}", cases)
+    if _can_drop_schedule(config):
+        _drop_schedule(kind)
     for function in (deep_gemm.fp8_fp4_mqa_logits, deep_gemm.fp8_fp4_paged_mqa_logits):
         name = f"_{function.__name__}_impl"
         setattr(stock, name, stand_in(function, getattr(stock, name), takeover, kind, (heads, depth)))
