@@ -7,7 +7,6 @@ import vllm_engine as engine
 from isolation import own_process
 from vllm.config import set_current_vllm_config
 from vllm.utils import deep_gemm
-from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer
 
 HEADS = 32
@@ -38,17 +37,9 @@ class Decoder:
 
     def step(self, keys, heads=HEADS):
         config, count = self.worker.vllm_config, len(keys)
-        offsets, lengths = torch.arange(count + 1).int(), torch.tensor(keys).int()
-        common = CommonAttentionMetadata(
-            query_start_loc=offsets,
-            query_start_loc_cpu=offsets,
-            seq_lens=lengths,
-            num_reqs=count,
-            num_actual_tokens=count,
-            max_query_len=1,
-            max_seq_len=max(keys),
-            block_table_tensor=torch.zeros(count, 2, dtype=torch.int32),
-            slot_mapping=torch.arange(count),
+        table = torch.zeros(count, 2, dtype=torch.int32)
+        common = engine.common_metadata(
+            engine.Batch([(1, each) for each in keys]), table, torch.arange(count)
         )
         with set_current_vllm_config(config):
             spec = self.worker.model["indexer"].get_kv_cache_spec(config)

@@ -131,6 +131,26 @@ def slots_of(pages, page, first, last):
     return pages[keys // page].long() * page + keys % page
 
 
+def common_metadata(batch, table, slots):
+    offsets = torch.tensor(batch.offsets, dtype=torch.int32)
+    queries, keys = zip(*batch.sequences, strict=True)
+    lengths = torch.tensor(keys, dtype=torch.int32)
+    return CommonAttentionMetadata(
+        query_start_loc=offsets,
+        query_start_loc_cpu=offsets,
+        seq_lens=lengths,
+        seq_lens_cpu_upper_bound=lengths,
+        num_reqs=len(keys),
+        num_actual_tokens=len(slots),
+        max_query_len=max(queries),
+        max_seq_len=batch.max_keys or max(keys),
+        block_table_tensor=table,
+        slot_mapping=slots,
+        causal=batch.causal,
+        mm_req_doc_ranges=batch.images,
+    )
+
+
 class Worker(WorkerBase):
     def init_device(self):
         self.device = torch.device("cpu")
@@ -189,23 +209,7 @@ class Worker(WorkerBase):
         return table
 
     def _forward(self, name, batch, table, slots, rows):
-        offsets = torch.tensor(batch.offsets, dtype=torch.int32)
-        queries, keys = zip(*batch.sequences, strict=True)
-        lengths = torch.tensor(keys, dtype=torch.int32)
-        common = CommonAttentionMetadata(
-            query_start_loc=offsets,
-            query_start_loc_cpu=offsets,
-            seq_lens=lengths,
-            seq_lens_cpu_upper_bound=lengths,
-            num_reqs=len(keys),
-            num_actual_tokens=len(slots),
-            max_query_len=max(queries),
-            max_seq_len=batch.max_keys or max(keys),
-            block_table_tensor=table,
-            slot_mapping=slots,
-            causal=batch.causal,
-            mm_req_doc_ranges=batch.images,
-        )
+        common = common_metadata(batch, table, slots)
         metadata = self.builders[name].build(common_prefix_len=batch.shared, common_attn_metadata=common)
         with set_forward_context({name: metadata}, self.vllm_config, slot_mapping={name: slots}):
             return self.layers[name](*rows)
