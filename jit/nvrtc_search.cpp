@@ -33,20 +33,28 @@ fs::path under(const char* variable, const char* folder) {
   return root != nullptr && *root != '\0' ? fs::path(root) / folder : fs::path();
 }
 
-// The running Python's, which the package names, and then those of the active environments.
-std::vector<fs::path> site_packages() {
-  std::vector<fs::path> folders;
+// The folders of nvidia-cuda-nvrtc and of nvidia-cuda-nvrtc-cu12.
+void add_wheels(std::vector<fs::path>& folders, const fs::path& site_packages) {
+  for (const char* wheel : {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"}) {
+    if (std::error_code ignored; fs::is_directory(site_packages / wheel, ignored))
+      folders.push_back(site_packages / wheel);
+  }
+}
+
+void add_wheels_of_running_python(std::vector<fs::path>& folders) {
   const char* named = std::getenv("HOTFORGE_SITE_PACKAGES");
   std::istringstream list(named != nullptr ? named : "");
-  for (std::string folder; std::getline(list, folder, ':');) folders.emplace_back(folder);
+  for (std::string site_packages; std::getline(list, site_packages, ':');) add_wheels(folders, site_packages);
+}
+
+void add_wheels_of_active_environments(std::vector<fs::path>& folders) {
   for (const char* variable : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
     std::error_code ignored;
     for (const fs::directory_entry& python : fs::directory_iterator(under(variable, "lib"), ignored)) {
       if (python.path().filename().native().starts_with("python"))
-        folders.push_back(python.path() / "site-packages");
+        add_wheels(folders, python.path() / "site-packages");
     }
   }
-  return folders;
 }
 
 }  // namespace
@@ -58,18 +66,15 @@ void hint_nvrtc_folder(const std::string& folder) {
 
 std::vector<fs::path> nvrtc_folders() {
   const std::lock_guard lock(hints_mutex);
-  // A wheel's build gives a relative folder, which leads from the package to NVIDIA's wheel beside it.
   const fs::path own = own_folder();
-  const fs::path built = HOTFORGE_NVRTC_DIR;
-  std::vector<fs::path> folders{own, built.empty() ? built : (own / built).lexically_normal()};
+  std::vector<fs::path> folders{own};
+  // PyTorch has loaded its wheel's NVRTC already. The build's would be 100 MB more to read from disk.
+  add_wheels_of_running_python(folders);
+  // A wheel's build gives a relative folder, which leads from the package to NVIDIA's wheel beside it.
+  if (const fs::path built = HOTFORGE_NVRTC_DIR; !built.empty())
+    folders.push_back((own / built).lexically_normal());
   folders.insert(folders.end(), hints.begin(), hints.end());
-  for (const fs::path& packages : site_packages()) {
-    // Of nvidia-cuda-nvrtc, and of nvidia-cuda-nvrtc-cu12.
-    for (const char* wheel : {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"}) {
-      if (std::error_code ignored; fs::is_directory(packages / wheel, ignored))
-        folders.push_back(packages / wheel);
-    }
-  }
+  add_wheels_of_active_environments(folders);
   folders.insert(folders.end(),
                  {under("CONDA_PREFIX", "lib"), under("CUDA_HOME", "lib64"), "/usr/local/cuda/lib64"});
   std::erase(folders, fs::path());

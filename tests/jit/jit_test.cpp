@@ -317,6 +317,18 @@ TEST_F(Jit, SearchesTheActiveEnvironmentsInOrder) {
   });
 }
 
+TEST_F(Jit, PrefersTheRunningPythonsNvrtcToTheBuilds) {
+  if (std::getenv("REAL_NVRTC") == nullptr) setenv("REAL_NVRTC", nvrtc_info().path.c_str(), 1);
+  in_new_process([&] {
+    const fs::path wheel = folder / "nvidia/cu13/lib";
+    fs::create_directories(wheel.parent_path());
+    fs::create_directory_symlink(fs::path(std::getenv("REAL_NVRTC")).parent_path(), wheel);
+    unsetenv("HOTFORGE_NVRTC");
+    setenv("HOTFORGE_SITE_PACKAGES", folder.c_str(), 1);
+    EXPECT_EQ(fs::path(nvrtc_info().path).parent_path(), wheel);
+  });
+}
+
 TEST_F(Jit, Disassembles) {
   const std::string cubin = compiler.compile(fill(0x1234), kHopper).cubin;
   std::string sass;
