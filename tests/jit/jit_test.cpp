@@ -285,11 +285,16 @@ TEST_F(Jit, RefusesATildeInNvrtcsPath) {
   });
 }
 
-TEST_F(Jit, FindsTheBuiltinsBesideNvrtc) {
-  // The new process learns the real place from this one, so that it does not load NVRTC to ask.
+// A new process learns the place from its parent, so that it does not load NVRTC to ask.
+fs::path real_nvrtc_folder() {
   if (std::getenv("REAL_NVRTC") == nullptr) setenv("REAL_NVRTC", nvrtc_info().path.c_str(), 1);
+  return fs::path(std::getenv("REAL_NVRTC")).parent_path();
+}
+
+TEST_F(Jit, FindsTheBuiltinsBesideNvrtc) {
+  const fs::path real = real_nvrtc_folder();
   in_new_process([&] {
-    for (const fs::path& file : fs::directory_iterator(fs::path(std::getenv("REAL_NVRTC")).parent_path())) {
+    for (const fs::path& file : fs::directory_iterator(real)) {
       if (file.filename().native().starts_with("libnvrtc"))
         fs::create_symlink(file, folder / file.filename());
     }
@@ -318,11 +323,11 @@ TEST_F(Jit, SearchesTheActiveEnvironmentsInOrder) {
 }
 
 TEST_F(Jit, PrefersTheRunningPythonsNvrtcToTheBuilds) {
-  if (std::getenv("REAL_NVRTC") == nullptr) setenv("REAL_NVRTC", nvrtc_info().path.c_str(), 1);
+  const fs::path real = real_nvrtc_folder();
   in_new_process([&] {
     const fs::path wheel = folder / "nvidia/cu13/lib";
     fs::create_directories(wheel.parent_path());
-    fs::create_directory_symlink(fs::path(std::getenv("REAL_NVRTC")).parent_path(), wheel);
+    fs::create_directory_symlink(real, wheel);
     unsetenv("HOTFORGE_NVRTC");
     setenv("HOTFORGE_SITE_PACKAGES", folder.c_str(), 1);
     EXPECT_EQ(fs::path(nvrtc_info().path).parent_path(), wheel);
