@@ -9,10 +9,14 @@
 
 namespace hotforge {
 
-TemporaryFolder::TemporaryFolder() : path_(std::filesystem::temp_directory_path() / "hotforge-XXXXXX") {
-  if (mkdtemp(path_.data()) == nullptr)
-    fail(ErrorKind::cache, "cannot make {}: {}; set TMPDIR to a writable folder", path_,
+TemporaryFolder::TemporaryFolder() {
+  const char* const variable = std::getenv("TMPDIR");
+  const std::filesystem::path parent = variable != nullptr && *variable != '\0' ? variable : "/tmp";
+  path_ = parent / "hotforge-XXXXXX";
+  if (mkdtemp(path_.data()) == nullptr) {
+    fail(ErrorKind::cache, "cannot make a folder in {}: {}; set TMPDIR to a writable folder", parent.native(),
          std::strerror(errno));
+  }
 }
 
 TemporaryFolder::~TemporaryFolder() {

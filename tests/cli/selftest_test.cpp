@@ -81,6 +81,8 @@ TEST_F(Selftest, AWrongAFaultingOrAHangingKernelFailsItsOwnCheckAlone) {
 TEST_F(Selftest, SaysWhatIsMissing) {
   EXPECT_THAT(run("selftest", {{"FAKE_CUDA_GPUS", ""}}).err, HasSubstr("needs a GPU"));
   EXPECT_THAT(run("selftest", without_nvrtc()).err, HasSubstr("NVRTC"));
+  EXPECT_THAT(run("selftest", {{"TMPDIR", folder_ / "absent"}}).err,
+              AllOf(HasSubstr(folder_ / "absent"), HasSubstr("set TMPDIR")));
   EXPECT_THAT(run("selftest --case nothing").err, HasSubstr("nothing"));
 }
 
