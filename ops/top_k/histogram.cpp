@@ -56,7 +56,7 @@ std::vector<Config> candidates(const TopKProblem& problem, const Gpu& gpu, const
   };
   // While all rows are resident at once, short ones end sooner with more threads and fewer scores in each.
   const int spread = rows <= gpu.sms ? 1024 : 512;
-  if (rows <= 2 * gpu.sms && keys <= 16 * spread && !pins.find("threads"))
+  if (rows <= 2 * gpu.sms && keys <= 16 * spread && pinned_or(pins, "threads", 1024, spread) == spread)
     add(spread, 1, true, keys <= 2 * spread ? 8 : 16);
   // A block of 1024 threads holds so many scores, and takes no longer for them than a cluster does.
   constexpr int kAlone = 32768;

@@ -130,6 +130,18 @@ TEST(TopKSelection, PinsAreKeptOrRefused) {
   EXPECT_THAT(refusal([&] { select("h100", "threads=128 few=256"); }), HasSubstr("at most threads"));
 }
 
+TEST(TopKSelection, PinningTheDefaultsThreadsChangesNothing) {
+  const Gpu gpu = known_gpu("h100");
+  for (const int rows : {1, 8, 200, 4096}) {
+    for (const int keys : {1024, 4096, 16384, 131072}) {
+      const auto problem = sized(rows, keys);
+      const Config usual = problem->select(gpu, {}).candidates.front();
+      const Config pins = Config().set("threads", usual.number("threads"));
+      EXPECT_EQ(problem->select(gpu, pins).candidates.front().text(), usual.text()) << rows << " x " << keys;
+    }
+  }
+}
+
 TEST(TopKCompile, DefaultsBuildForEveryGpuWithoutSpills) {
   const jit::Compiler compiler(embedded_templates());
   for (const auto& [target, rows, keys, k] : {std::tuple{"h100", 4, 131072, 2048},
