@@ -10,7 +10,6 @@ namespace hotforge {
 namespace {
 
 constexpr std::size_t kMaxText = 4096;
-constexpr std::size_t kMaxWord = 64;
 
 std::optional<int> parse_number(std::string_view text) {
   int value = 0;
@@ -36,11 +35,11 @@ Config::Config(std::string_view text) {
 }
 
 Config& Config::set(std::string_view name, std::string_view value) {
-  if (!is_identifier(name) || name.size() > kMaxWord) {
+  if (!is_identifier(name)) {
     refuse("config name is \"{}\"; use a name such as family or bn", name);
   }
   const std::optional<int> number = parse_number(value);
-  if (!number && (!is_identifier(value) || value.size() > kMaxWord)) {
+  if (!number && !is_identifier(value)) {
     refuse("config value {} is \"{}\"; use a whole number or one word", name, value);
   }
   Entry entry(lower_case(name), number ? std::to_string(*number) : lower_case(value));

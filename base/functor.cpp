@@ -18,8 +18,6 @@ struct Functor::Text {
 
 namespace {
 
-constexpr std::size_t kMaxName = 64;
-
 Functor::Field pointer_field(std::string_view name, const Tensor& tensor, bool writable) {
   if (!tensor || tensor.rank > Tensor::kMaxRank || (tensor.data == nullptr && elements(tensor) != 0)) {
     refuse("functor field {} is {} with no memory; bind a tensor on the device", name, describe(tensor));
@@ -30,8 +28,8 @@ Functor::Field pointer_field(std::string_view name, const Tensor& tensor, bool w
 }  // namespace
 
 Functor::Functor(std::string_view name, std::string_view source) {
-  if (!is_identifier(name) || name.size() > kMaxName) {
-    refuse("functor name is \"{}\"; use up to {} letters, digits and underscores", name, kMaxName);
+  if (!is_identifier(name)) {
+    refuse("functor name is \"{}\"; use up to {} letters, digits and underscores", name, kMaxIdentifier);
   }
   if (source.size() > kMaxSourceBytes) {
     refuse("functor {} has {} bytes of source; the limit is {}", name, source.size(), kMaxSourceBytes);
@@ -71,8 +69,9 @@ std::string_view Functor::source() const { return text_ ? text_->source : std::s
 Functor& Functor::store(Field field) {
   if (!text_)
     refuse("field {} is bound to an empty functor; construct it with a name and source", field.name);
-  if (!is_identifier(field.name) || field.name.size() > kMaxName) {
-    refuse("functor {} has a field named \"{}\"; use a C++ identifier", name(), field.name);
+  if (!is_identifier(field.name)) {
+    refuse("functor {} has a field named \"{}\"; use a C++ identifier of up to {} characters", name(),
+           field.name, kMaxIdentifier);
   }
   const auto place = std::find_if(fields_.begin(), fields_.end(),
                                   [&](const Field& other) { return other.name >= field.name; });

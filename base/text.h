@@ -13,10 +13,12 @@ inline std::string lower_case(std::string_view text) {
   return result;
 }
 
-/// Whether `text` is a C identifier, and so safe in generated source.
+constexpr std::size_t kMaxIdentifier = 64;
+
+/// Whether `text` is a C identifier of up to kMaxIdentifier characters, and so safe in generated source.
 inline bool is_identifier(std::string_view text) {
   constexpr std::string_view kAllowed = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_";
-  return !text.empty() && kAllowed.find(text[0]) >= 10 &&
+  return !text.empty() && text.size() <= kMaxIdentifier && kAllowed.find(text[0]) >= 10 &&
          text.find_first_not_of(kAllowed) == std::string_view::npos;
 }
 

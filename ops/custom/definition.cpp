@@ -24,14 +24,13 @@ namespace {
 using workload::within;
 using Fill = Kernel::Fill;
 
-constexpr std::size_t kMaxName = 64;
 constexpr std::size_t kMaxExpression = 256;
 constexpr int kMaxAlign = 256;
 constexpr double kMaxBudget = 1e6;
 
 void expect_name(std::string_view what, std::string_view name) {
-  if (!is_identifier(name) || name.size() > kMaxName) {
-    refuse("{} is {}; use a C++ identifier of up to {} characters", what, excerpt(name), kMaxName);
+  if (!is_identifier(name)) {
+    refuse("{} is {}; use a C++ identifier of up to {} characters", what, excerpt(name), kMaxIdentifier);
   }
 }
 
@@ -169,8 +168,7 @@ class Resolver {
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), size);
     if (error == std::errc() && end == text.data() + text.size() && size >= 1 && size <= INT32_MAX)
       return {kNone, size};
-    if (!is_identifier(text) || text.size() > kMaxName)
-      refuse("shape has {}; use a name, or a size of 1 or more", excerpt(text));
+    if (!is_identifier(text)) refuse("shape has {}; use a name, or a size of 1 or more", excerpt(text));
     const int number = d_.find(text) != kNone ? d_.find(text) : add_number(text);
     narrow(d_.numbers[number], 0, kMaxSize);
     return {number};
