@@ -97,17 +97,26 @@ std::string advice(const Need& need) {
          "`--target DIR` and set HOTFORGE_NVRTC=DIR/nvidia/cuda_nvrtc/lib";
 }
 
-// Those passed over are unloaded, or the loader would give them to whoever next asks for NVRTC by name.
-std::unique_ptr<NvrtcLibrary> first_that_suits(const Need& need) {
+/// Why each library was passed over, by its path and its time of change.
+using Objections = std::map<std::pair<fs::path, fs::file_time_type>, std::string>;
+
+// Those passed over are unloaded, or the loader would give them to whoever next asks for NVRTC by name. NVRTC
+// leaks 71 KiB each time that it is unloaded, so a file is not tried again unless it changes.
+std::unique_ptr<NvrtcLibrary> first_that_suits(const Need& need, Objections& known) {
   const Candidates candidates = candidates_for(need);
   std::set<std::string> reasons;
   for (const fs::path& file : candidates.files) {
+    std::error_code ignored;
+    const std::pair key(file, fs::last_write_time(file, ignored));
     try {
-      if (std::unique_ptr<NvrtcLibrary> nvrtc = NvrtcLibrary::open(file)) {
+      if (known.contains(key)) {
+        reasons.insert(known.at(key));
+      } else if (std::unique_ptr<NvrtcLibrary> nvrtc = NvrtcLibrary::open(file)) {
         const std::string why = objection(*nvrtc, need);
         if (why.empty()) return nvrtc;
-        reasons.insert(fmt::format("NVRTC {} at {} {}. ", nvrtc->info.version, nvrtc->info.path, why));
-      } else if (std::error_code ignored; file.has_parent_path() && fs::exists(file, ignored)) {
+        known[key] = fmt::format("NVRTC {} at {} {}. ", nvrtc->info.version, nvrtc->info.path, why);
+        reasons.insert(known.at(key));
+      } else if (file.has_parent_path() && fs::exists(file, ignored)) {
         reasons.insert(fmt::format("{}. ", dlerror()));
       }
     } catch (const Error& error) {
@@ -127,10 +136,10 @@ const NvrtcLibrary& choose_nvrtc(int cuda, std::string_view target) {
   if (target.starts_with("sm_")) std::from_chars(target.begin() + 3, target.end(), need.arch);
 
   static std::mutex mutex;
-  static auto* const chosen = new std::map<Need, std::unique_ptr<NvrtcLibrary>>;
+  static auto* const searches = new std::map<Need, std::pair<std::unique_ptr<NvrtcLibrary>, Objections>>;
   const std::lock_guard lock(mutex);
-  std::unique_ptr<NvrtcLibrary>& nvrtc = (*chosen)[need];
-  if (!nvrtc) nvrtc = first_that_suits(need);
+  auto& [nvrtc, objections] = (*searches)[need];
+  if (!nvrtc) nvrtc = first_that_suits(need, objections);
   return *nvrtc;
 }
 

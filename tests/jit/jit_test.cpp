@@ -286,13 +286,13 @@ TEST_F(Jit, RefusesATildeInNvrtcsPath) {
 }
 
 // A new process learns the place from its parent, so that it does not load NVRTC to ask.
-fs::path real_nvrtc_folder() {
+fs::path real_nvrtc() {
   if (std::getenv("REAL_NVRTC") == nullptr) setenv("REAL_NVRTC", nvrtc_info().path.c_str(), 1);
-  return fs::path(std::getenv("REAL_NVRTC")).parent_path();
+  return std::getenv("REAL_NVRTC");
 }
 
 TEST_F(Jit, FindsTheBuiltinsBesideNvrtc) {
-  const fs::path real = real_nvrtc_folder();
+  const fs::path real = real_nvrtc().parent_path();
   in_new_process([&] {
     for (const fs::path& file : fs::directory_iterator(real)) {
       if (file.filename().native().starts_with("libnvrtc"))
@@ -302,6 +302,36 @@ TEST_F(Jit, FindsTheBuiltinsBesideNvrtc) {
     const std::string version = compiler.compile(fill(1), kHopper).compiler;
     EXPECT_EQ(fs::path(nvrtc_info().path).parent_path(), folder);
     EXPECT_EQ(loaded_from("libnvrtc-builtins.so." + version).parent_path(), folder);
+  });
+}
+
+std::uint64_t libraries_ever_loaded() {
+  std::uint64_t count = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, std::size_t /*size*/, void* to) {
+        *static_cast<std::uint64_t*>(to) = info->dlpi_adds;
+        return 1;
+      },
+      &count);
+  return count;
+}
+
+TEST_F(Jit, AnNvrtcThatDoesNotSuitIsLoadedAgainOnlyIfItChanges) {
+  const fs::path real = real_nvrtc();
+  in_new_process([&] {
+    const fs::path file = folder / "libnvrtc.so";
+    fs::create_symlink(real, file);
+    setenv("HOTFORGE_NVRTC", file.c_str(), 1);
+    const auto search = [] { return error_of(ErrorKind::unavailable, [] { nvrtc_info(0, "sm_999"); }); };
+    const std::string first = search();
+    EXPECT_THAT(first, HasSubstr("does not know sm_999"));
+    const std::uint64_t loaded = libraries_ever_loaded();
+    EXPECT_EQ(search(), first);
+    EXPECT_EQ(libraries_ever_loaded(), loaded);
+
+    fs::remove(file);
+    fs::create_symlink(loaded_from("libm.so.6"), file);
+    EXPECT_THAT(search(), HasSubstr("is not NVRTC"));
   });
 }
 
@@ -323,7 +353,7 @@ TEST_F(Jit, SearchesTheActiveEnvironmentsInOrder) {
 }
 
 TEST_F(Jit, PrefersTheRunningPythonsNvrtcToTheBuilds) {
-  const fs::path real = real_nvrtc_folder();
+  const fs::path real = real_nvrtc().parent_path();
   in_new_process([&] {
     const fs::path wheel = folder / "nvidia/cu13/lib";
     fs::create_directories(wheel.parent_path());

@@ -133,7 +133,8 @@ TEST_F(Processes, WithoutNvrtcAnyCachedConfigBeatsAnError) {
 }
 
 TEST_F(Processes, ADriverOlderThanNvrtcNamesBothVersions) {
-  EXPECT_THAT(run({"0:8"}, {{"FAKE_CUDA_VERSION", "12000"}}).end,
+  // The NVRTC that is passed over leaks, and once unloaded has no name that a suppression could match.
+  EXPECT_THAT(run({"0:8"}, {{"FAKE_CUDA_VERSION", "12000"}, {"ASAN_OPTIONS", "detect_leaks=0"}}).end,
               AllOf(HasSubstr("supports CUDA 12.0"), HasSubstr("NVRTC " + jit::nvrtc_info().version)));
 }
 
