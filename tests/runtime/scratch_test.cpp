@@ -12,6 +12,10 @@
 #include "tests/runtime/toy/toy.h"
 #include "tests/support/host.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
+
 namespace hotforge::testing {
 namespace {
 
@@ -162,8 +166,15 @@ TEST_F(Scratch, APlanBorrowsOnAGreenContextsStream) {
 }
 
 TEST_F(Scratch, AfterADeviceResetNothingStaleIsUsedOrFreed) {
-  std::optional plan = prepare(ToyArgs{8}, {.runtime = &*runtime});
-  for (const int size : {8, kLarge}) scratch_of(nullptr, size);
+  std::optional<PlanFor<ToyArgs>> plan;
+  {
+#ifdef __SANITIZE_ADDRESS__
+    // A real reset frees these modules and events. The fake's keeps them, to notice a stale release.
+    const __lsan::ScopedDisabler kept;
+#endif
+    plan = prepare(ToyArgs{8}, {.runtime = &*runtime});
+    for (const int size : {8, kLarge}) scratch_of(nullptr, size);
+  }
   fake::reset_device(0);
   const driver::ContextScope again(driver::Context::for_device(0));
   EXPECT_THAT(refusal([&] { plan->run({8}); }), HasSubstr("destroyed or reset"));
