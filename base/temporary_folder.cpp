@@ -2,7 +2,6 @@
 
 #include <cerrno>
 #include <cstdlib>
-#include <cstring>
 #include <filesystem>
 
 #include "base/error.h"
@@ -10,12 +9,14 @@
 namespace hotforge {
 
 TemporaryFolder::TemporaryFolder() {
-  const char* const variable = std::getenv("TMPDIR");
-  const std::filesystem::path parent = variable != nullptr && *variable != '\0' ? variable : "/tmp";
-  path_ = parent / "hotforge-XXXXXX";
-  if (mkdtemp(path_.data()) == nullptr) {
-    fail(ErrorKind::cache, "cannot make a folder in {}: {}; set TMPDIR to a writable folder", parent.native(),
-         std::strerror(errno));
+  std::error_code error;
+  path_ = std::filesystem::temp_directory_path(error) / "hotforge-XXXXXX";
+  if (!error && mkdtemp(path_.data()) == nullptr) error.assign(errno, std::generic_category());
+  if (error) {
+    const char* const variable = std::getenv("TMPDIR");
+    fail(ErrorKind::cache,
+         "cannot make a temporary folder with TMPDIR=\"{}\": {}; set TMPDIR to a writable folder",
+         variable != nullptr ? variable : "", error.message());
   }
 }
 
